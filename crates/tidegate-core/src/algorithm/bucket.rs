@@ -1,0 +1,98 @@
+//! Token bucket and GCRA: one level that drains at limit/window.
+//!
+//! The state is the time at which the level reaches 0. Seen from an earlier time the level is
+//! higher, so a clock that steps back admits nothing extra.
+
+use std::num::NonZeroU64;
+
+use super::{Counter, div_ceil, div_floor, divisor};
+use crate::{Micros, Quota, time::DAY};
+
+/// The longest that a bucket may take to drain: ten years.
+pub(crate) const MAX_DRAIN: Micros = 3_660 * DAY;
+
+/// Settling stops raising a level here, at twice the largest capacity, where Lua is still exact.
+const MAX_LEVEL: u64 = 1 << 33;
+
+pub(super) struct Bucket<'a> {
+    quota: &'a Quota,
+    now: Micros,
+    /// Scaled by the window, so it drains by exactly `rate` each microsecond.
+    level: u128,
+    /// The limit at the last charge.
+    rate: NonZeroU64,
+    empty_at: Micros,
+}
+
+impl<'a> Bucket<'a> {
+    #[inline(always)]
+    pub(super) fn at(counter: Counter, quota: &'a Quota, now: Micros) -> Self {
+        let to_drain = counter.spent_at.saturating_sub(now);
+        let level = (u128::from(to_drain) * u128::from(counter.second))
+            .saturating_sub(counter.first.into());
+        Self { quota, now, level, rate: divisor(counter.second), empty_at: now + to_drain }
+    }
+
+    #[inline(always)]
+    fn store(&self, level: u128, rate: NonZeroU64) -> Counter {
+        let to_drain = div_ceil(level, rate);
+        // The difference is below `rate`, so the low 64 bits hold all of it.
+        let rounding = to_drain.wrapping_mul(rate.get()).wrapping_sub(level as u64);
+        Counter { spent_at: self.now + to_drain, first: rounding as u32, second: rate.get() as u32 }
+    }
+
+    #[inline(always)]
+    pub(super) fn used(&self) -> u64 {
+        div_ceil(self.level, self.quota.window)
+    }
+
+    #[inline(always)]
+    fn raised(&self, cost: u64) -> u128 {
+        self.level + self.quota.scaled(cost)
+    }
+
+    #[inline(always)]
+    pub(super) fn fits(&self, cost: u32) -> bool {
+        self.raised(cost.into()) <= self.quota.scaled(self.quota.capacity.into())
+    }
+
+    #[inline(always)]
+    pub(super) fn add(&self, cost: u32) -> Counter {
+        self.store(self.raised(cost.into()), self.quota.limit.into())
+    }
+
+    pub(super) fn add_saturating(&self, cost: u32) -> Counter {
+        let ceiling = (u128::from(MAX_DRAIN) * u128::from(self.quota.limit()))
+            .min(self.quota.scaled(MAX_LEVEL));
+        self.store(self.raised(cost.into()).min(ceiling), self.quota.limit.into())
+    }
+
+    /// Gives back `amount`, but no more of `charged` than is still to drain.
+    pub(super) fn refund(&self, amount: u32, charged: u32, charged_at: Micros) -> Counter {
+        let drained = u128::from(self.now.saturating_sub(charged_at)) * u128::from(self.rate.get());
+        let undrained = self.quota.scaled(charged.into()).saturating_sub(drained);
+        let refund = self.quota.scaled(amount.into()).min(undrained);
+        self.store(self.level.saturating_sub(refund), self.rate)
+    }
+
+    #[inline(always)]
+    pub(super) fn natural_reset(&self) -> Micros {
+        self.empty_at
+    }
+
+    #[inline(always)]
+    fn overflow(&self, cost: u64) -> u128 {
+        self.raised(cost).saturating_sub(self.quota.scaled(self.quota.capacity.into()))
+    }
+
+    /// When a `cost` that does not fit now will.
+    #[inline(always)]
+    pub(super) fn ready_at(&self, cost: u64) -> Micros {
+        self.now.saturating_add(div_ceil(self.overflow(cost), self.rate))
+    }
+
+    pub(super) fn earliest_for(&self, total: u64) -> Micros {
+        let fastest = self.rate.max(self.quota.limit.into());
+        self.now.saturating_add(div_floor(self.overflow(total), fastest))
+    }
+}

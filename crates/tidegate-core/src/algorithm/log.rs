@@ -1,0 +1,113 @@
+//! The sliding log: one entry for each unit spent, holding the time at which it leaves.
+
+use std::collections::VecDeque;
+
+use crate::{Micros, Quota};
+
+/// The largest limit of a log. Only the newest `limit` entries decide anything, so a log that
+/// settling pushes past this length drops its oldest.
+pub(crate) const MAX_LOG_LEN: usize = 10_000;
+
+/// Leaving times, oldest first.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Log(pub(crate) VecDeque<Micros>);
+
+/// What a decision needs to know of a sliding log, so that a store need not send all of it.
+///
+/// The live entries are those that leave later than now, counted here from 0, oldest first.
+/// A time that does not apply is 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+pub struct LogSummary {
+    /// The number of live entries.
+    pub used: u32,
+    /// When `remaining` next grows: the leaving time of entry `max(0, used − limit)`.
+    pub frees_at: Micros,
+    /// When the asked cost fits: the leaving time of entry `used + cost − limit − 1`.
+    pub fits_at: Micros,
+    /// The leaving time of the newest live entry.
+    pub empty_at: Micros,
+}
+
+impl Log {
+    #[inline]
+    fn expired(&self, now: Micros) -> usize {
+        match self.0.front() {
+            Some(&oldest) if oldest <= now => self.0.partition_point(|&leaves| leaves <= now),
+            _ => 0,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn used(&self, now: Micros) -> usize {
+        self.0.len() - self.expired(now)
+    }
+
+    #[inline]
+    pub(crate) fn empty_at(&self) -> Micros {
+        self.0.back().copied().unwrap_or(0)
+    }
+
+    #[inline]
+    pub(crate) fn summary(&self, quota: &Quota, cost: u32, now: Micros) -> LogSummary {
+        let expired = self.expired(now);
+        let (used, limit) = (self.0.len() - expired, quota.capacity as usize);
+        let live = |index: usize| self.0.get(expired + index).copied().unwrap_or(0);
+        LogSummary {
+            used: used as u32,
+            frees_at: live(used.saturating_sub(limit)),
+            fits_at: (used + limit.min(cost as usize)).checked_sub(limit + 1).map_or(0, live),
+            empty_at: used.checked_sub(1).map_or(0, live),
+        }
+    }
+
+    /// Logs `cost` hits, no earlier than the newest: a clock that steps back admits nothing extra.
+    #[inline]
+    pub(crate) fn add(&mut self, quota: &Quota, cost: u32, now: Micros) {
+        let leaves = self.empty_at().max(now + quota.window.get());
+        let added = MAX_LOG_LEN.min(cost as usize);
+        let dropped = self.expired(now).max((self.0.len() + added).saturating_sub(MAX_LOG_LEN));
+        if dropped > 0 {
+            self.0.drain(..dropped);
+            self.release_slack();
+        }
+        for _ in 0..added {
+            self.0.push_back(leaves);
+        }
+    }
+
+    /// Removes up to `amount` live entries that leave at `stamp`.
+    pub(crate) fn refund(&mut self, amount: u32, stamp: Micros, now: Micros) {
+        if stamp > now {
+            let start = self.0.partition_point(|&leaves| leaves < stamp);
+            let end = self.0.partition_point(|&leaves| leaves <= stamp);
+            self.0.drain(start..end.min(start.saturating_add(amount as usize)));
+            self.release_slack();
+        }
+    }
+
+    /// Memory bounds count entries, so a log that was once long must not keep its room.
+    fn release_slack(&mut self) {
+        if self.0.capacity() > 32.max(4 * self.0.len()) {
+            self.0.shrink_to(2 * self.0.len());
+        }
+    }
+}
+
+impl LogSummary {
+    /// No later than the time by which requests that cost `total` together can all have passed.
+    pub(crate) fn earliest_for(&self, quota: &Quota, total: u64, now: Micros) -> Micros {
+        let limit = u64::from(quota.capacity);
+        let used = u64::from(self.used).min(limit);
+        let Some(excess) = (used + total).checked_sub(limit + 1) else {
+            return now;
+        };
+        // Each place in the log frees once a window: first those in use, then those taken now.
+        let first_turn = match excess % limit + 1 {
+            place if place > used => now + quota.window.get(),
+            place if place == used => self.empty_at,
+            _ => self.frees_at,
+        };
+        first_turn.saturating_add((excess / limit).saturating_mul(quota.window.get()))
+    }
+}

@@ -1,0 +1,132 @@
+//! The algorithms, as pure functions of state, time and cost. All arithmetic is exact.
+
+mod bucket;
+mod log;
+mod window;
+
+use std::num::NonZeroU64;
+
+use bucket::Bucket;
+pub(crate) use bucket::MAX_DRAIN;
+pub use log::LogSummary;
+pub(crate) use log::{Log, MAX_LOG_LEN};
+use window::Window;
+
+use crate::{Algorithm, Micros, Quota};
+
+/// The whole state of one key under any algorithm but the sliding log.
+///
+/// | Algorithm | `spent_at` | `first` | `second` |
+/// |---|---|---|---|
+/// | fixed window | the window's end | its count | 0 |
+/// | sliding window | the next window's end | this window's count | the previous one's |
+/// | token bucket, GCRA | when the level is 0, rounded up | that rounding, in 1/`second` µs | the limit at the last charge |
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+pub struct Counter {
+    /// From this time on, the counter is as good as absent.
+    pub spent_at: Micros,
+    /// See the table above.
+    pub first: u32,
+    /// See the table above.
+    pub second: u32,
+}
+
+/// Evaluates `$body` with `$state` bound to the counter as its algorithm sees it at `$now`.
+macro_rules! with_state {
+    ($counter:expr, $quota:expr, $now:expr, |$state:ident| $body:expr) => {
+        match $quota.algorithm {
+            Algorithm::TokenBucket | Algorithm::Gcra => {
+                let $state = Bucket::at($counter, $quota, $now);
+                $body
+            }
+            _ => {
+                let $state = Window::at($counter, $quota, $now);
+                $body
+            }
+        }
+    };
+}
+
+impl Counter {
+    /// The counter after a charge of `cost`, or `None` if that does not fit.
+    #[inline(always)]
+    pub fn try_charge(self, quota: &Quota, cost: u32, now: Micros) -> Option<Self> {
+        with_state!(self, quota, now, |state| state.fits(cost).then(|| state.add(cost)))
+    }
+
+    /// Roughly what is in use, to rank keys for eviction.
+    pub fn used(self, quota: &Quota, now: Micros) -> u64 {
+        with_state!(self, quota, now, |state| state.used())
+    }
+
+    pub(crate) fn fits(self, quota: &Quota, cost: u32, now: Micros) -> bool {
+        with_state!(self, quota, now, |state| state.fits(cost))
+    }
+
+    /// Charges `cost` whether it fits or not. See [`Ask::waited`](crate::Ask::waited).
+    pub(crate) fn add(self, quota: &Quota, cost: u32, now: Micros, waited: Micros) -> Self {
+        let empty_since = match quota.algorithm {
+            Algorithm::TokenBucket | Algorithm::Gcra => self.spent_at.min(now),
+            _ => now,
+        };
+        let at = empty_since.max(now.saturating_sub(waited));
+        with_state!(self, quota, at, |state| state.add_saturating(cost))
+    }
+
+    /// Gives back up to `amount` of a charge of `charged` that was given `stamp`.
+    pub(crate) fn refund(
+        self,
+        quota: &Quota,
+        amount: u32,
+        charged: u32,
+        stamp: Micros,
+        now: Micros,
+    ) -> Self {
+        if self.spent_at <= now {
+            return self;
+        }
+        match quota.algorithm {
+            Algorithm::TokenBucket | Algorithm::Gcra => {
+                Bucket::at(self, quota, now).refund(amount, charged, stamp)
+            }
+            _ => window::refund(self, quota, amount, stamp),
+        }
+    }
+
+    /// What is left, the natural reset, and when `cost` can pass (`now` or earlier if it can).
+    #[inline(always)]
+    pub(crate) fn standing(self, quota: &Quota, cost: u32, now: Micros) -> (u32, Micros, Micros) {
+        with_state!(self, quota, now, |state| {
+            let remaining = u64::from(quota.capacity).saturating_sub(state.used()) as u32;
+            let ready_at = if cost <= remaining { now } else { state.ready_at(cost.into()) };
+            (remaining, state.natural_reset(), ready_at)
+        })
+    }
+
+    /// No later than the time by which requests that cost `total` together can all have passed.
+    pub(crate) fn earliest_for(self, quota: &Quota, total: u64, now: Micros) -> Micros {
+        with_state!(self, quota, now, |state| state.earliest_for(total))
+    }
+}
+
+/// Divides, rounding down and saturating. Most products fit 64 bits, where division is one
+/// instruction.
+#[inline(always)]
+fn div_floor(dividend: u128, divisor: NonZeroU64) -> u64 {
+    match u64::try_from(dividend) {
+        Ok(small) => small / divisor,
+        Err(_) => u64::try_from(dividend / u128::from(divisor.get())).unwrap_or(u64::MAX),
+    }
+}
+
+#[inline(always)]
+fn div_ceil(dividend: u128, divisor: NonZeroU64) -> u64 {
+    div_floor(dividend + u128::from(divisor.get() - 1), divisor)
+}
+
+/// A stored count as a divisor. Zero is only ever read from foreign data.
+#[inline(always)]
+fn divisor(count: u32) -> NonZeroU64 {
+    NonZeroU64::new(count.into()).unwrap_or(NonZeroU64::MIN)
+}

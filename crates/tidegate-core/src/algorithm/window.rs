@@ -1,0 +1,117 @@
+//! Fixed and sliding windows. A fixed window is a sliding one that forgets the previous count.
+
+use super::{Counter, div_ceil, div_floor, divisor};
+use crate::{Algorithm, Micros, Quota};
+
+pub(super) struct Window<'a> {
+    quota: &'a Quota,
+    now: Micros,
+    end: Micros,
+    current: u32,
+    previous: u32,
+}
+
+/// How long a window's count outlives the window.
+#[inline(always)]
+fn afterlife(quota: &Quota) -> Micros {
+    if quota.algorithm == Algorithm::FixedWindow { 0 } else { quota.window.get() }
+}
+
+impl<'a> Window<'a> {
+    /// A time before the stored window counts as that window's start, so a clock that steps back
+    /// finds no fresh window.
+    #[inline(always)]
+    pub(super) fn at(counter: Counter, quota: &'a Quota, now: Micros) -> Self {
+        let stored_end = counter.spent_at.saturating_sub(afterlife(quota));
+        let (end, current, previous) = if now < stored_end {
+            (stored_end, counter.first, counter.second)
+        } else if now < counter.spent_at {
+            (counter.spent_at, 0, counter.first)
+        } else {
+            (now - now % quota.window + quota.window.get(), 0, 0)
+        };
+        Self { quota, now, end, current, previous }
+    }
+
+    /// What still counts of the previous window, scaled by the window.
+    #[inline(always)]
+    fn carried(&self) -> u128 {
+        let still_to_run = (self.end - self.now).min(self.quota.window.get());
+        u128::from(self.previous) * u128::from(still_to_run)
+    }
+
+    #[inline(always)]
+    pub(super) fn used(&self) -> u64 {
+        u64::from(self.current) + div_ceil(self.carried(), self.quota.window)
+    }
+
+    /// What this window's own count leaves after `cost` more, if that much fits at all.
+    #[inline(always)]
+    fn room_after(&self, cost: u64) -> Option<u64> {
+        u64::from(self.quota.capacity).checked_sub(u64::from(self.current) + cost)
+    }
+
+    #[inline(always)]
+    pub(super) fn fits(&self, cost: u32) -> bool {
+        self.room_after(cost.into()).is_some_and(|room| self.carried() <= self.quota.scaled(room))
+    }
+
+    #[inline(always)]
+    pub(super) fn add(&self, cost: u32) -> Counter {
+        Counter {
+            spent_at: self.end + afterlife(self.quota),
+            first: self.current.saturating_add(cost),
+            second: self.previous,
+        }
+    }
+
+    pub(super) fn add_saturating(&self, cost: u32) -> Counter {
+        self.add(cost)
+    }
+
+    #[inline(always)]
+    pub(super) fn natural_reset(&self) -> Micros {
+        self.end
+    }
+
+    /// When a `cost` that does not fit now will.
+    #[inline(always)]
+    pub(super) fn ready_at(&self, cost: u64) -> Micros {
+        // The last moment at which `count` weighs more than `room` is this long before `end`.
+        let faded = |end: Micros, count: u32, room: u64| {
+            end.saturating_sub(div_floor(self.quota.scaled(room), divisor(count)))
+        };
+        match self.room_after(cost) {
+            Some(room) => faded(self.end, self.previous, room),
+            None if self.quota.algorithm == Algorithm::FixedWindow => self.end,
+            None => {
+                let room = u64::from(self.quota.capacity).saturating_sub(cost);
+                faded(self.end + self.quota.window.get(), self.current, room)
+            }
+        }
+    }
+
+    pub(super) fn earliest_for(&self, total: u64) -> Micros {
+        let limit = divisor(self.quota.limit());
+        let excess = (u64::from(self.current) + total).saturating_sub(self.quota.capacity.into());
+        let beyond_end = match excess {
+            0 if self.used() + total <= self.quota.capacity.into() => return self.now,
+            0 => return self.ready_at(total),
+            _ if self.quota.algorithm == Algorithm::FixedWindow => {
+                ((excess - 1) / limit).saturating_mul(self.quota.window.get())
+            }
+            _ => div_floor(self.quota.scaled(excess), limit),
+        };
+        self.end.saturating_add(beyond_end)
+    }
+}
+
+/// Takes `amount` off the window that was charged, whose `spent_at` is the stamp.
+pub(super) fn refund(mut counter: Counter, quota: &Quota, amount: u32, stamp: Micros) -> Counter {
+    if counter.spent_at == stamp {
+        counter.first = counter.first.saturating_sub(amount);
+    } else if counter.spent_at == stamp.saturating_add(afterlife(quota)) {
+        counter.second = counter.second.saturating_sub(amount);
+    }
+    counter
+}

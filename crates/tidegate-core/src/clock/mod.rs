@@ -1,0 +1,87 @@
+//! Clocks and their timers.
+
+mod manual;
+#[cfg_attr(all(target_arch = "wasm32", target_os = "unknown"), path = "javascript.rs")]
+mod wall;
+
+use std::{fmt, sync::Arc, time::Duration};
+
+pub use manual::ManualClock;
+use wall::WallClock;
+
+use crate::{BoxFuture, Micros, micros};
+
+/// JavaScript timers overflow at 24.8 days, so a longer sleep is made of several.
+const LONGEST_TIMER: Duration = Duration::from_secs(86_400);
+
+/// A source of time for a limiter. Times are durations since the Unix epoch.
+pub trait Clock: Send + Sync + 'static {
+    /// The current time. It may be called under a lock, so it must be quick.
+    fn now(&self) -> Duration;
+
+    /// Ends once [`Clock::now`] has reached `time`. By default it sleeps in real time, on any
+    /// executor.
+    fn sleep_until(&self, time: Duration) -> BoxFuture<'_, ()> {
+        Box::pin(async move {
+            while let Some(left) = time.checked_sub(self.now()).filter(|left| !left.is_zero()) {
+                futures_timer::Delay::new(left.min(LONGEST_TIMER)).await;
+            }
+        })
+    }
+}
+
+/// The machine's wall clock, which limiters use by default.
+///
+/// Give it to a limiter explicitly to make a shared store use this machine's time instead of its
+/// own. If the wall clock is set back, this one runs 1/64 slow until they agree again, so that no
+/// client is locked out for the length of the step.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SystemClock;
+
+impl Clock for SystemClock {
+    fn now(&self) -> Duration {
+        Duration::from_micros(WallClock::shared().now())
+    }
+}
+
+/// The clock that a limiter holds: the system's, read without a virtual call, or a supplied one.
+#[derive(Clone)]
+pub struct TimeSource {
+    wall: &'static WallClock,
+    supplied: Option<Arc<dyn Clock>>,
+}
+
+impl TimeSource {
+    /// The system's clock.
+    pub fn system() -> Self {
+        Self { wall: WallClock::shared(), supplied: None }
+    }
+
+    /// The caller's clock.
+    pub fn supplied(clock: impl Clock) -> Self {
+        Self { supplied: Some(Arc::new(clock)), ..Self::system() }
+    }
+
+    /// The current time.
+    #[inline(always)]
+    pub fn now(&self) -> Micros {
+        self.supplied_now().unwrap_or_else(|| self.wall.now())
+    }
+
+    /// The current time, if the caller supplied the clock.
+    #[inline(always)]
+    pub fn supplied_now(&self) -> Option<Micros> {
+        self.supplied.as_ref().map(|clock| micros(clock.now()))
+    }
+
+    /// Ends once the clock has reached `time`.
+    pub fn sleep_until(&self, time: Micros) -> BoxFuture<'_, ()> {
+        self.supplied.as_deref().unwrap_or(&SystemClock).sleep_until(Duration::from_micros(time))
+    }
+}
+
+impl fmt::Debug for TimeSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.supplied.is_some() { "SuppliedClock" } else { "SystemClock" })
+    }
+}

@@ -1,0 +1,109 @@
+//! What single sequences on a forward clock cannot show: races, clocks and the naming of counters.
+
+use futures_util::future::try_join_all;
+
+use super::{Failure, Subject, expect};
+use crate::{Algorithm, Ask, Item, Micros, Op, Quota, TimeSource};
+
+const SECOND: Micros = 1_000_000;
+const START: Micros = 1_800_000_000 * SECOND;
+
+pub(super) async fn run(subject: &Subject<'_>) -> Result<(), Failure> {
+    for algorithm in Algorithm::ALL {
+        let quota = Quota::of(algorithm, 5, "1s")?;
+        let quota = quota.burst(4).unwrap_or(quota);
+        racing_calls_admit_the_limit(subject, quota).await?;
+        a_clock_that_steps_back_admits_nothing_extra(subject, quota).await?;
+        the_stores_own_clock_is_used(subject, algorithm).await?;
+    }
+    counters_are_kept_apart(subject).await?;
+    rules_with_different_keys_pass_or_fail_together(subject).await
+}
+
+/// How many of `count` charges, one after another, pass every rule.
+async fn passes(subject: &Subject<'_>, items: &[Item], count: u32, at: Micros) -> Result<u32, Failure> {
+    let mut passed = 0;
+    for _ in 0..count {
+        let readings = subject.call(Op::Charge, items, Some(at)).await?;
+        passed += u32::from(readings.iter().all(|reading| reading.ok));
+    }
+    Ok(passed)
+}
+
+async fn racing_calls_admit_the_limit(subject: &Subject<'_>, quota: Quota) -> Result<(), Failure> {
+    let item = [subject.fresh_item(Ask::new(quota, 1))];
+    let passed = try_join_all((0..40).map(|_| passes(subject, &item, 1, START))).await?;
+    expect(passed.iter().sum(), 5, || format!("of 40 racing calls under {quota:?}"))
+}
+
+async fn a_clock_that_steps_back_admits_nothing_extra(
+    subject: &Subject<'_>,
+    quota: Quota,
+) -> Result<(), Failure> {
+    let item = [subject.fresh_item(Ask::new(quota, 1))];
+    let mut passed = 0;
+    for (count, second) in [(5, 1), (4, 2), (1, 1), (5, 2)] {
+        passed += passes(subject, &item, count, START + second * SECOND).await?;
+    }
+    // A sliding window still carries all of the first second at the start of the next.
+    let want = if quota.algorithm == Algorithm::SlidingWindow { 5 } else { 10 };
+    expect(passed, want, || format!("passes with a clock that steps back under {quota:?}"))
+}
+
+async fn the_stores_own_clock_is_used(
+    subject: &Subject<'_>,
+    algorithm: Algorithm,
+) -> Result<(), Failure> {
+    let item = [subject.fresh_item(Ask::new(Quota::of(algorithm, 1, "1d")?, 1))];
+    let first = subject.call(Op::Charge, &item, None).await?[0];
+    let second = subject.call(Op::Charge, &item, None).await?[0];
+    let is_current = first.now.abs_diff(TimeSource::system().now()) < 600 * SECOND;
+    expect(is_current, true, || format!("the store's time, {}, is within ten minutes", first.now))?;
+    let outcome = first.outcome(&item[0].ask.quota, 1);
+    let want = (true, 0, second.now >= outcome.reset_at);
+    let what = || format!("two charges of 1 a day on the store's clock under {algorithm}");
+    expect((first.ok, outcome.remaining, second.ok), want, what)?;
+    subject.call(Op::Reset, &item, None).await.map(drop)
+}
+
+async fn counters_are_kept_apart(subject: &Subject<'_>) -> Result<(), Failure> {
+    let base = subject.fresh_item(Ask::new(Quota::fixed_window(1, "1m")?, 1));
+    let other = subject.fresh_item(base.ask);
+    let with_quota = |quota: Quota| Item { ask: Ask::new(quota, 1), ..base.clone() };
+    let mut variants = vec![
+        Item { key: other.key, ..base.clone() },
+        Item { rule: format!("{} {{x}}:'%", base.rule).into(), ..base.clone() },
+        with_quota(Quota::fixed_window(1, "1h")?),
+    ];
+    for algorithm in Algorithm::ALL {
+        variants.push(with_quota(Quota::of(algorithm, 1, "1m")?));
+    }
+    for want in [1, 0] {
+        for item in &variants {
+            let passed = passes(subject, std::slice::from_ref(item), 1, START).await?;
+            expect(passed, want, || format!("passes on a counter of its own, {item:?}"))?;
+        }
+    }
+    Ok(())
+}
+
+async fn rules_with_different_keys_pass_or_fail_together(
+    subject: &Subject<'_>,
+) -> Result<(), Failure> {
+    for algorithm in Algorithm::ALL {
+        for user_first in [false, true] {
+            let quota = Quota::of(algorithm, 10, "1m")?;
+            let organisation = subject.fresh_item(Ask::new(quota.burst(9).unwrap_or(quota), 1));
+            for (sent, want) in [(8, 5), (5, 5), (2, 0)] {
+                let user = subject.fresh_item(Ask::new(Quota::new(5, "1m")?, 1));
+                let mut items = [organisation.clone(), user];
+                if user_first {
+                    items.reverse();
+                }
+                let passed = passes(subject, &items, sent, START).await?;
+                expect(passed, want, || format!("of {sent} from a user with 5 in an organisation with 10 under {algorithm}"))?;
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,106 @@
+//! What can go wrong below the limiter.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+/// A rule, quota or setting that cannot be used. The message names the rule, the field and what
+/// is accepted.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub struct ConfigError {
+    rule: Option<Box<str>>,
+    field: Box<str>,
+    reason: Box<str>,
+}
+
+impl ConfigError {
+    /// An error in `field`, where `reason` says what is wrong and what is accepted.
+    pub fn new(field: &str, reason: impl fmt::Display) -> Self {
+        Self { rule: None, field: field.into(), reason: reason.to_string().into() }
+    }
+
+    /// The same error, said of one rule.
+    #[must_use]
+    pub fn in_rule(self, rule: &str) -> Self {
+        Self { rule: Some(rule.into()), ..self }
+    }
+
+    /// The rule at fault, if the error is about one.
+    pub fn rule(&self) -> Option<&str> {
+        self.rule.as_deref()
+    }
+
+    /// The field or setting at fault.
+    pub fn field(&self) -> &str {
+        &self.field
+    }
+}
+
+impl fmt::Display for ConfigError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(rule) = &self.rule {
+            write!(f, "rule {rule:?}: ")?;
+        }
+        write!(f, "{}: {}", self.field.escape_debug(), self.reason)
+    }
+}
+
+/// Why a synchronous limiter could not decide. A refusal is an [`Outcome`](crate::Outcome), not
+/// an error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum CheckError {
+    /// No wait would let this cost pass.
+    #[error("a cost of {cost} can never fit in a capacity of {capacity}")]
+    CostExceedsCapacity {
+        /// What was asked for.
+        cost: u32,
+        /// The most that the quota holds.
+        capacity: u32,
+    },
+    /// The table holds `max_keys` live keys and is set to refuse new ones.
+    #[error("the key table is full and set to refuse new keys")]
+    TableFull,
+    /// The request cannot pass within the longest wait that the caller allowed.
+    #[error("the request needs a wait of at least {needed:?}, which is longer than allowed")]
+    WaitTooLong {
+        /// The least further wait, counting the waiters ahead.
+        needed: Duration,
+    },
+}
+
+/// A store could not answer. The message never holds a client's key or a credential.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct StoreError {
+    kind: StoreErrorKind,
+    message: Arc<str>,
+}
+
+/// The kinds of [`StoreError`], which decide what the limiter does next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum StoreErrorKind {
+    /// The store's address, prefix or environment is not usable.
+    Config,
+    /// The store turned us away: wrong or read-only credentials, or an exhausted plan.
+    Denied,
+    /// The store is unreachable, cannot write, or gave a reply that makes no sense.
+    Unavailable,
+    /// No answer came before the deadline. The call may have run.
+    Timeout,
+    /// The store answers, but more calls arrive than it can take. The request gets a 503,
+    /// whatever the rule's `on_store_error`, because a fresh local quota would reward a flood.
+    Overloaded,
+    /// Something is wrong with one key only. This does not count toward the breaker.
+    Key,
+}
+
+impl StoreError {
+    /// An error of the given kind.
+    pub fn new(kind: StoreErrorKind, message: impl fmt::Display) -> Self {
+        Self { kind, message: message.to_string().into() }
+    }
+
+    /// What kind of failure this is.
+    pub fn kind(&self) -> StoreErrorKind {
+        self.kind
+    }
+}

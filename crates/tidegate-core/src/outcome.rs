@@ -1,0 +1,72 @@
+//! The plain result of one check.
+
+use std::time::{Duration, SystemTime};
+
+use crate::Micros;
+
+/// Whether a request passed, and where its key now stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use = "a refused request is an `Outcome` too; look at `is_allowed`"]
+pub struct Outcome {
+    pub(crate) limit: u32,
+    pub(crate) remaining: u32,
+    pub(crate) now: Micros,
+    pub(crate) reset_at: Micros,
+    /// 0 for a request that passed.
+    pub(crate) wait: Micros,
+    pub(crate) allowed: bool,
+}
+
+impl Outcome {
+    /// Whether the request passed.
+    #[inline]
+    pub fn is_allowed(&self) -> bool {
+        self.allowed
+    }
+
+    /// The capacity: the most that can be spent at once.
+    #[inline]
+    pub fn limit(&self) -> u32 {
+        self.limit
+    }
+
+    /// What is left of the capacity, rounded down.
+    #[inline]
+    pub fn remaining(&self) -> u32 {
+        self.remaining
+    }
+
+    /// When the window ends, the oldest hit leaves the log, or the bucket is full again; but never
+    /// before the retry time, nor before one more request can pass.
+    #[inline]
+    pub fn reset(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_micros(self.reset_at)
+    }
+
+    /// For a refusal, the least wait after which the same request passes.
+    #[inline]
+    pub fn retry_after(&self) -> Option<Duration> {
+        (!self.allowed).then(|| Duration::from_micros(self.wait))
+    }
+
+    /// The time of the decision, on the clock that made it.
+    #[doc(hidden)]
+    #[inline]
+    pub fn now_micros(&self) -> Micros {
+        self.now
+    }
+
+    /// [`Outcome::reset`] as a number.
+    #[doc(hidden)]
+    #[inline]
+    pub fn reset_micros(&self) -> Micros {
+        self.reset_at
+    }
+
+    /// [`Outcome::retry_after`] as a number, 0 for a request that passed.
+    #[doc(hidden)]
+    #[inline]
+    pub fn wait_micros(&self) -> Micros {
+        self.wait
+    }
+}

@@ -1,0 +1,250 @@
+//! How much may be spent, over what time, counted how.
+
+use std::{
+    fmt,
+    num::{NonZeroU32, NonZeroU64},
+    time::Duration,
+};
+
+use crate::{
+    CheckError, ConfigError, IntoDuration, Micros,
+    algorithm::{MAX_DRAIN, MAX_LOG_LEN},
+    parse_window,
+};
+
+/// Above this limit the default algorithm weighs two counters instead of logging each hit.
+/// Weighting is too coarse below it: it refuses half the calls of a client that keeps to 1 or 2 a
+/// minute.
+const LARGEST_DEFAULT_LOG: u32 = 20;
+
+/// How spending is counted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(rename_all = "kebab-case"))]
+pub enum Algorithm {
+    /// What was spent in this window. Windows are aligned to the Unix epoch.
+    FixedWindow,
+    /// This window's count, plus the previous one's times the share of this window still to run.
+    SlidingWindow,
+    /// Exactly what was spent in the last window's length of time.
+    SlidingLog,
+    /// A level that drains at limit/window, with room for `capacity`.
+    TokenBucket,
+    /// The same level, with room for 1 + `burst`.
+    Gcra,
+}
+
+impl Algorithm {
+    /// Every algorithm.
+    pub const ALL: [Self; 5] =
+        [Self::FixedWindow, Self::SlidingWindow, Self::SlidingLog, Self::TokenBucket, Self::Gcra];
+
+    /// The name used in the rules file.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::FixedWindow => "fixed-window",
+            Self::SlidingWindow => "sliding-window",
+            Self::SlidingLog => "sliding-log",
+            Self::TokenBucket => "token-bucket",
+            Self::Gcra => "gcra",
+        }
+    }
+}
+
+impl fmt::Display for Algorithm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// A validated limit, window and algorithm.
+///
+/// A limit runs from 1 to `u32::MAX` (10,000 for a sliding log) and a window from 1 ms to 366
+/// days. A bucket must fill within 10 years.
+///
+/// ```
+/// # use tidegate_core::Quota;
+/// let steady = Quota::gcra(5, "1s")?.burst(2)?; // one each 200 ms, three at once
+/// assert_eq!(steady.max_cost(), 3);
+/// assert!(Quota::per_minute(0).is_err());
+/// # Ok::<(), tidegate_core::ConfigError>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(try_from = "QuotaFields", into = "QuotaFields"))]
+pub struct Quota {
+    pub(crate) algorithm: Algorithm,
+    pub(crate) limit: NonZeroU32,
+    pub(crate) capacity: u32,
+    pub(crate) window: NonZeroU64,
+}
+
+impl Quota {
+    /// `limit` in a window that slides: a sliding log up to a limit of 20, a sliding window above.
+    pub fn new(limit: u32, window: impl IntoDuration) -> Result<Self, ConfigError> {
+        if limit <= LARGEST_DEFAULT_LOG {
+            Self::sliding_log(limit, window)
+        } else {
+            Self::sliding_window(limit, window)
+        }
+    }
+
+    /// [`Quota::new`] with a window of one second.
+    pub fn per_second(limit: u32) -> Result<Self, ConfigError> {
+        Self::new(limit, Duration::from_secs(1))
+    }
+
+    /// [`Quota::new`] with a window of one minute.
+    pub fn per_minute(limit: u32) -> Result<Self, ConfigError> {
+        Self::new(limit, Duration::from_secs(60))
+    }
+
+    /// [`Quota::new`] with a window of one hour.
+    pub fn per_hour(limit: u32) -> Result<Self, ConfigError> {
+        Self::new(limit, Duration::from_secs(3_600))
+    }
+
+    /// `limit` in each window of the clock; see [`Algorithm::FixedWindow`].
+    pub fn fixed_window(limit: u32, window: impl IntoDuration) -> Result<Self, ConfigError> {
+        Self::of(Algorithm::FixedWindow, limit, window)
+    }
+
+    /// About `limit` in any window, from two counters; see [`Algorithm::SlidingWindow`].
+    pub fn sliding_window(limit: u32, window: impl IntoDuration) -> Result<Self, ConfigError> {
+        Self::of(Algorithm::SlidingWindow, limit, window)
+    }
+
+    /// At most `limit` in any window; see [`Algorithm::SlidingLog`].
+    pub fn sliding_log(limit: u32, window: impl IntoDuration) -> Result<Self, ConfigError> {
+        Self::of(Algorithm::SlidingLog, limit, window)
+    }
+
+    /// A bucket that holds `limit` and refills once a window; see [`Quota::capacity`].
+    pub fn token_bucket(limit: u32, window: impl IntoDuration) -> Result<Self, ConfigError> {
+        Self::of(Algorithm::TokenBucket, limit, window)
+    }
+
+    /// `limit` a window, evenly spaced; see [`Quota::burst`].
+    pub fn gcra(limit: u32, window: impl IntoDuration) -> Result<Self, ConfigError> {
+        Self::of(Algorithm::Gcra, limit, window)
+    }
+
+    /// A quota whose algorithm is chosen at run time.
+    pub fn of(
+        algorithm: Algorithm,
+        limit: u32,
+        window: impl IntoDuration,
+    ) -> Result<Self, ConfigError> {
+        let Some(limit) = NonZeroU32::new(limit) else {
+            return Err(ConfigError::new("limit", format!("0 is not from 1 to {}", u32::MAX)));
+        };
+        if algorithm == Algorithm::SlidingLog && limit.get() as usize > MAX_LOG_LEN {
+            let reason = format!(
+                "{limit} is more than the {MAX_LOG_LEN} that a sliding log holds; use sliding-window"
+            );
+            return Err(ConfigError::new("limit", reason));
+        }
+        let window = NonZeroU64::new(parse_window("window", window)?).unwrap_or(NonZeroU64::MIN);
+        let capacity = if algorithm == Algorithm::Gcra { 1 } else { limit.get() };
+        Ok(Self { algorithm, limit, capacity, window })
+    }
+
+    /// Sets how much a token bucket holds. The default is its limit.
+    pub fn capacity(self, capacity: u32) -> Result<Self, ConfigError> {
+        self.resized("capacity", Algorithm::TokenBucket, capacity.into())
+    }
+
+    /// Sets how many requests GCRA admits ahead of their turn. The default is 0.
+    pub fn burst(self, burst: u32) -> Result<Self, ConfigError> {
+        self.resized("burst", Algorithm::Gcra, u64::from(burst) + 1)
+    }
+
+    fn resized(self, field: &str, owner: Algorithm, capacity: u64) -> Result<Self, ConfigError> {
+        if self.algorithm != owner {
+            let reason = format!("only {owner} has one, and the algorithm is {}", self.algorithm);
+            return Err(ConfigError::new(field, reason));
+        }
+        let Ok(capacity @ 1..) = u32::try_from(capacity) else {
+            let reason = format!("gives room for {capacity}, which is not from 1 to {}", u32::MAX);
+            return Err(ConfigError::new(field, reason));
+        };
+        if self.scaled(capacity.into()) > u128::from(MAX_DRAIN) * u128::from(self.limit.get()) {
+            let reason = format!("a bucket of {capacity} would not fill within 10 years at this rate");
+            return Err(ConfigError::new(field, reason));
+        }
+        Ok(Self { capacity, ..self })
+    }
+
+    /// How spending is counted.
+    #[inline]
+    pub fn algorithm(&self) -> Algorithm {
+        self.algorithm
+    }
+
+    /// What may be spent in each window.
+    #[inline]
+    pub fn limit(&self) -> u32 {
+        self.limit.get()
+    }
+
+    /// The window's length.
+    #[inline]
+    pub fn window(&self) -> Duration {
+        Duration::from_micros(self.window_micros())
+    }
+
+    /// The window's length in microseconds.
+    #[inline]
+    pub fn window_micros(&self) -> Micros {
+        self.window.get()
+    }
+
+    /// The capacity: the most that can be spent at once.
+    #[inline]
+    pub fn max_cost(&self) -> u32 {
+        self.capacity
+    }
+
+    /// Fails for a cost that no wait would let pass.
+    #[inline]
+    pub fn check_cost(&self, cost: u32) -> Result<(), CheckError> {
+        if cost > self.capacity {
+            return Err(CheckError::CostExceedsCapacity { cost, capacity: self.capacity });
+        }
+        Ok(())
+    }
+
+    /// An amount times the window: the unit in which every share of a window is whole.
+    #[inline]
+    pub(crate) fn scaled(&self, amount: u64) -> u128 {
+        u128::from(amount) * u128::from(self.window.get())
+    }
+}
+
+/// A quota on the wire, validated again as it is read.
+#[cfg(feature = "serde")]
+#[derive(serde::Serialize, serde::Deserialize)]
+struct QuotaFields(Algorithm, u32, Micros, u32);
+
+#[cfg(feature = "serde")]
+impl From<Quota> for QuotaFields {
+    fn from(quota: Quota) -> Self {
+        Self(quota.algorithm, quota.limit(), quota.window_micros(), quota.capacity)
+    }
+}
+
+#[cfg(feature = "serde")]
+impl TryFrom<QuotaFields> for Quota {
+    type Error = ConfigError;
+
+    fn try_from(fields: QuotaFields) -> Result<Self, ConfigError> {
+        let QuotaFields(algorithm, limit, window, capacity) = fields;
+        let quota = Self::of(algorithm, limit, Duration::from_micros(window))?;
+        match algorithm {
+            Algorithm::TokenBucket | Algorithm::Gcra => {
+                quota.resized("capacity", algorithm, capacity.into())
+            }
+            _ => Ok(quota),
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! Everything stored for one key, and the reference meaning of every store operation.
+
+use std::borrow::BorrowMut;
+
+use crate::{
+    Algorithm, Ask, Counter, Micros, Op, Quota, Reading, Readings, StoreError, StoreErrorKind,
+    Usage,
+    algorithm::{Log, MAX_LOG_LEN},
+};
+
+const FORMAT_VERSION: u8 = 1;
+
+/// Everything stored for one key under one rule. An absent key is `Record::default()`.
+///
+/// A store that can run Rust loads the records of a call, passes them to [`Record::apply`] and
+/// saves those that changed, all in one atomic step.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Record {
+    counter: Counter,
+    log: Log,
+    blocked_until: Micros,
+}
+
+impl From<Counter> for Record {
+    #[inline]
+    fn from(counter: Counter) -> Self {
+        Self { counter, ..Self::default() }
+    }
+}
+
+impl Record {
+    /// Runs `op` on `records`, each under the ask at the same place in `asks`.
+    pub fn apply(
+        op: Op,
+        asks: &[Ask],
+        records: &mut [impl BorrowMut<Record>],
+        now: Micros,
+    ) -> Readings {
+        let admitted = op == Op::Charge && Self::admit(asks, records, now);
+        let pairs = asks.iter().zip(records);
+        pairs.map(|(ask, record)| record.borrow_mut().apply_one(op, ask, admitted, now)).collect()
+    }
+
+    /// [`Record::apply`] for a call with one item.
+    #[inline]
+    pub fn apply_alone(&mut self, op: Op, ask: &Ask, now: Micros) -> Reading {
+        self.apply_one(op, ask, true, now)
+    }
+
+    /// Whether a charge would be admitted: every rule that is not a shadow has room.
+    pub fn admit(asks: &[Ask], records: &[impl BorrowMut<Record>], now: Micros) -> bool {
+        asks.iter().zip(records).all(|(ask, record)| ask.shadow || record.borrow().fits(ask, now))
+    }
+
+    #[inline]
+    fn apply_one(&mut self, op: Op, ask: &Ask, admitted: bool, now: Micros) -> Reading {
+        let ok = match op {
+            Op::Charge => self.charge(ask, admitted, now),
+            Op::Peek => self.fits(ask, now),
+            Op::Settle { charged, stamp } => {
+                self.settle(ask, charged, stamp, now);
+                true
+            }
+            Op::Reset => std::mem::take(self).spent_at() > now,
+        };
+        let usage = match ask.quota.algorithm {
+            Algorithm::SlidingLog => Usage::Log(self.log.summary(&ask.quota, ask.cost, now)),
+            _ => Usage::Counter(self.counter),
+        };
+        Reading { now, ok, usage, blocked_until: self.blocked_until }
+    }
+
+    /// Whether this rule has room for the ask.
+    #[inline]
+    pub fn fits(&self, ask: &Ask, now: Micros) -> bool {
+        let Ask { quota, cost, .. } = ask;
+        let has_room = || match quota.algorithm {
+            Algorithm::SlidingLog => {
+                self.log.used(now) as u64 + u64::from(*cost) <= quota.capacity.into()
+            }
+            _ => self.counter.fits(quota, *cost, now),
+        };
+        *cost == 0 || (self.blocked_until <= now && has_room())
+    }
+
+    #[inline]
+    fn charge(&mut self, ask: &Ask, admitted: bool, now: Micros) -> bool {
+        let fits = self.fits(ask, now);
+        if fits && admitted {
+            self.add(&ask.quota, ask.cost, now, ask.waited);
+        } else if !fits && ask.block_for > 0 && self.blocked_until <= now {
+            // A shadow rule sees only the requests that the real rules admit.
+            if admitted || !ask.shadow {
+                self.blocked_until = now.saturating_add(ask.block_for);
+            }
+        }
+        fits
+    }
+
+    #[inline]
+    fn add(&mut self, quota: &Quota, cost: u32, now: Micros, waited: Micros) {
+        match quota.algorithm {
+            _ if cost == 0 => {}
+            Algorithm::SlidingLog => self.log.add(quota, cost, now),
+            _ => self.counter = self.counter.add(quota, cost, now, waited),
+        }
+    }
+
+    fn settle(&mut self, ask: &Ask, charged: u32, stamp: Micros, now: Micros) {
+        let Ask { quota, cost: actual, .. } = ask;
+        match charged.saturating_sub(*actual) {
+            // The excess is spent now: in a window that has passed it would cost nothing.
+            0 => self.add(quota, actual - charged, now, 0),
+            refund if quota.algorithm == Algorithm::SlidingLog => self.log.refund(refund, stamp, now),
+            refund => self.counter = self.counter.refund(quota, refund, charged, stamp, now),
+        }
+    }
+
+    /// From this time on the record is as good as absent, and a store should drop it.
+    #[inline]
+    pub fn spent_at(&self) -> Micros {
+        self.counter.spent_at.max(self.log.empty_at()).max(self.blocked_until)
+    }
+
+    /// The counter, if the record holds nothing else.
+    #[inline]
+    pub fn as_counter(&self) -> Option<Counter> {
+        (self.log.0.is_empty() && self.blocked_until == 0).then_some(self.counter)
+    }
+
+    /// The number of log entries held, live or not.
+    #[inline]
+    pub fn log_len(&self) -> usize {
+        self.log.0.len()
+    }
+
+    /// The number of log entries held after a charge of `cost`.
+    #[inline]
+    pub fn log_len_after(&self, cost: u32, now: Micros) -> usize {
+        self.log.used(now).saturating_add(cost as usize).min(MAX_LOG_LEN)
+    }
+
+    /// Roughly what is in use, to rank keys for eviction.
+    pub fn used(&self, quota: &Quota, now: Micros) -> u64 {
+        self.counter.used(quota, now).saturating_add(self.log.used(now) as u64)
+    }
+
+    /// The record in a form that every later release reads: a version byte, then little-endian
+    /// 64-bit words (the counter's time, its two numbers, the penalty's end, each log entry).
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let Counter { spent_at, first, second } = self.counter;
+        let head = [spent_at, u64::from(first) | u64::from(second) << 32, self.blocked_until];
+        let words = head.iter().chain(&self.log.0).flat_map(|word| word.to_le_bytes());
+        std::iter::once(FORMAT_VERSION).chain(words).collect()
+    }
+
+    /// Reads what [`Record::to_bytes`] wrote. Anything else is a [`StoreErrorKind::Key`] error.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self, StoreError> {
+        Self::decode(bytes).ok_or_else(|| {
+            StoreError::new(StoreErrorKind::Key, "the stored value is not a Tidegate record")
+        })
+    }
+
+    fn decode(bytes: &[u8]) -> Option<Self> {
+        let (words, []) = bytes.strip_prefix(&[FORMAT_VERSION])?.as_chunks() else {
+            return None;
+        };
+        let mut words = words.iter().copied().map(u64::from_le_bytes);
+        let (spent_at, numbers, blocked_until) = (words.next()?, words.next()?, words.next()?);
+        let counter = Counter { spent_at, first: numbers as u32, second: (numbers >> 32) as u32 };
+        let record = Self { counter, log: Log(words.collect()), blocked_until };
+        let is_sound = record.spent_at() < 1 << 53
+            && record.log_len() <= MAX_LOG_LEN
+            && record.log.0.iter().is_sorted();
+        is_sound.then_some(record)
+    }
+}

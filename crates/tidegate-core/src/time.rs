@@ -1,0 +1,78 @@
+//! Instants and spans as whole microseconds, and spans as people type them.
+
+use std::time::Duration;
+
+use crate::ConfigError;
+
+/// Whole microseconds: since the Unix epoch for an instant, or the length of a span.
+pub type Micros = u64;
+
+pub(crate) const DAY: Micros = 86_400_000_000;
+
+/// The latest instant a clock can report, in the year 2223. Any span added to it stays below
+/// 2^53, so Lua and JavaScript hold every time exactly.
+pub const MAX_TIME: Micros = 8_000_000_000_000_000;
+
+/// A duration in whole microseconds, at most [`MAX_TIME`].
+#[inline]
+pub fn micros(duration: Duration) -> Micros {
+    duration.as_micros().min(MAX_TIME.into()) as Micros
+}
+
+/// A span of time: a [`Duration`], or text such as `"90s"`, `"15 min"`, `"1h 30m"` or `"1 day"`.
+pub trait IntoDuration {
+    /// The span, or why the text does not name one.
+    fn into_duration(self) -> Result<Duration, String>;
+}
+
+impl IntoDuration for Duration {
+    fn into_duration(self) -> Result<Duration, String> {
+        Ok(self)
+    }
+}
+
+impl IntoDuration for &str {
+    fn into_duration(self) -> Result<Duration, String> {
+        const ACCEPTED: &str = r#"write a number and a unit, such as "500ms", "90s", "15 min", "1h 30m" or "1 day""#;
+        // A word is cut at its first digit, so "1h30M" yields both of its units.
+        for unit in self.split(|c: char| !c.is_alphabetic()) {
+            if unit == "M" {
+                return Err(format!(
+                    r#"{self:?} could mean minutes or months; write "min" for minutes, or days such as "30d""#
+                ));
+            }
+            let unit = unit.to_lowercase();
+            if unit.starts_with("month") || unit.starts_with('y') {
+                return Err(format!(
+                    r#"{self:?} has no fixed length; write days, such as "30d" or "365d""#
+                ));
+            }
+        }
+        humantime::parse_duration(&self.trim().to_lowercase())
+            .map_err(|_| format!("{self:?} is not a duration; {ACCEPTED}"))
+    }
+}
+
+impl IntoDuration for &String {
+    fn into_duration(self) -> Result<Duration, String> {
+        self.as_str().into_duration()
+    }
+}
+
+impl IntoDuration for String {
+    fn into_duration(self) -> Result<Duration, String> {
+        self.as_str().into_duration()
+    }
+}
+
+/// Reads a span of 1 ms to 366 days. An error names `field`.
+pub fn parse_window(field: &'static str, span: impl IntoDuration) -> Result<Micros, ConfigError> {
+    let span = span
+        .into_duration()
+        .map_err(|reason| ConfigError::new(field, reason))?;
+    if !(1_000..=366 * DAY).contains(&micros(span)) || span.subsec_nanos() % 1_000 != 0 {
+        let reason = format!("{span:?} is not a whole number of microseconds from 1 ms to 366 days");
+        return Err(ConfigError::new(field, reason));
+    }
+    Ok(micros(span))
+}

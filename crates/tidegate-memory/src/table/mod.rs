@@ -1,0 +1,197 @@
+//! The bounded table of one rule's keys.
+//!
+//! A key is kept only as a 64-bit fingerprint under a secret seed, so its cost does not depend on
+//! its length. In a full table of a million keys, a new key meets another's fingerprint once in
+//! 10^13; the two would then share a counter, which can only admit less.
+
+mod operate;
+mod room;
+mod shard;
+mod slot;
+mod slots;
+
+use std::{
+    fmt,
+    hash::{BuildHasher, Hash, Hasher},
+    sync::{
+        LazyLock,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use foldhash::{SharedSeed, quality::SeedableRandomState};
+pub use operate::Entry;
+use shard::Shard;
+use tidegate_core::{Micros, Quota, Reading, Seldom, TimeSource};
+
+/// What a table does with a new key when it is full.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum WhenFull {
+    /// Forget the least used key of a small sample, and a key that is waiting out a refusal last.
+    #[default]
+    Evict,
+    /// Forget nothing, and give the new key the table-full error.
+    Refuse,
+}
+
+/// How large a [`Table`] may grow.
+#[derive(Clone, Copy, Debug)]
+pub struct Bounds {
+    /// The most keys. A sliding log counts as one key for each 20 entries.
+    pub max_keys: usize,
+    /// What a new key meets at that size.
+    pub when_full: WhenFull,
+    /// The keys to reserve memory for.
+    pub initial_capacity: usize,
+    /// How long spent state stays while there is room.
+    pub idle_timeout: Micros,
+}
+
+impl Default for Bounds {
+    fn default() -> Self {
+        Self { max_keys: 1_000_000, when_full: WhenFull::Evict, initial_capacity: 0, idle_timeout: 0 }
+    }
+}
+
+/// A lock is held for nanoseconds, so it spins: releasing a sleeping lock costs a second atomic
+/// operation on every check. A thread that finds it taken yields, in case the holder was preempted.
+type Lock<T> = spin::mutex::SpinMutex<T, Patient>;
+type Guard<'a> = spin::mutex::SpinMutexGuard<'a, Shard, Patient>;
+
+struct Patient;
+
+impl spin::RelaxStrategy for Patient {
+    fn relax() {
+        thread_local!(static SPINS: std::cell::Cell<u8> = const { std::cell::Cell::new(0) });
+        SPINS.set(SPINS.get().wrapping_add(1));
+        if SPINS.get() == 0 { std::thread::yield_now() } else { std::hint::spin_loop() }
+    }
+}
+
+/// Keeps a value that is written often off its neighbours' cache lines.
+#[derive(Default)]
+#[repr(align(64))]
+struct OwnLine<T>(T);
+
+#[derive(Default)]
+struct Counts {
+    units: AtomicUsize,
+    keys: AtomicUsize,
+    evictions: AtomicU64,
+    next_shard_to_sweep: AtomicUsize,
+    /// While the table is full, no key is spent before this time.
+    full_until: AtomicU64,
+}
+
+/// The keys of one rule. The limiters and the store are thin layers over this.
+pub struct Table {
+    shards: Box<[OwnLine<Lock<Shard>>]>,
+    hasher: SeedableRandomState,
+    next_sweep_at: AtomicU64,
+    name: Box<str>,
+    /// The rule's own quota, by which keys are ranked for eviction.
+    quota: Quota,
+    bounds: Bounds,
+    counts: OwnLine<Counts>,
+    full_warning: Seldom,
+}
+
+fn secret_hasher() -> SeedableRandomState {
+    static SEED: LazyLock<SharedSeed> = LazyLock::new(|| SharedSeed::from_u64(random()));
+    fn random() -> u64 {
+        getrandom::u64().expect("the platform gives random numbers")
+    }
+    SeedableRandomState::with_seed(random(), &SEED)
+}
+
+impl Table {
+    /// An empty table. `name` appears in its log lines.
+    pub fn new(name: &str, quota: Quota, bounds: Bounds) -> Self {
+        let max_keys = bounds.max_keys.max(1);
+        // Enough keys in each shard to sample from, and few enough to resize in a millisecond.
+        let count = (max_keys / 512).clamp(1, 128).max(max_keys / 32_768).min(4_096);
+        let count = count.next_power_of_two();
+        let initial_capacity = bounds.initial_capacity.min(max_keys);
+        let shards = (0..count).map(|_| {
+            let mut shard = Shard::default();
+            shard.resize(initial_capacity.div_ceil(count));
+            OwnLine(Lock::new(shard))
+        });
+        Self {
+            shards: shards.collect(),
+            hasher: secret_hasher(),
+            next_sweep_at: AtomicU64::new(0),
+            name: name.into(),
+            quota,
+            bounds: Bounds { max_keys, initial_capacity, ..bounds },
+            counts: OwnLine::default(),
+            full_warning: Seldom::default(),
+        }
+    }
+
+    /// The fingerprint of `key`.
+    #[inline(always)]
+    pub fn id_of(&self, key: &(impl Hash + ?Sized)) -> u64 {
+        self.hasher.hash_one(key).max(1)
+    }
+
+    /// The fingerprint of the counter that `key` has under `quota`'s algorithm and window.
+    #[inline]
+    pub fn counter_id(&self, key: &[u8], quota: &Quota) -> u64 {
+        let mut hasher = self.hasher.build_hasher();
+        hasher.write(key);
+        hasher.write_u64(quota.window_micros() << 3 | quota.algorithm() as u64);
+        hasher.finish().max(1)
+    }
+
+    /// The number of keys held, spent or not.
+    pub fn key_count(&self) -> usize {
+        self.counts.0.keys.load(Relaxed)
+    }
+
+    /// How many live keys have been evicted.
+    pub fn evictions(&self) -> u64 {
+        self.counts.0.evictions.load(Relaxed)
+    }
+
+    /// The low bits choose the shard, and the high bits the slot.
+    #[inline(always)]
+    fn lock(&self, id: u64) -> Guard<'_> {
+        self.shards[id as usize & (self.shards.len() - 1)].0.lock()
+    }
+
+    /// The short way for the common charge: a known key with a plain counter, and no penalty to
+    /// start. `None` means that nothing was done and [`Table::run`] must decide.
+    #[inline(always)]
+    pub fn try_charge(&self, id: u64, quota: &Quota, cost: u32, time: &TimeSource) -> Option<Reading> {
+        if cost == 0 || quota.algorithm() == tidegate_core::Algorithm::SlidingLog {
+            return None;
+        }
+        let mut shard = self.lock(id);
+        // Read under the lock, so that racing threads see time in the order in which they charge.
+        let now = time.now();
+        let position = shard.slots.find(id)?;
+        let slot = &mut shard.slots[position];
+        if slot.record_index().is_some() || now >= self.next_sweep_at.load(Relaxed) {
+            return None;
+        }
+        if let Some(charged) = slot.counter().try_charge(quota, cost, now) {
+            *slot = slot::Slot::of_counter(id, charged);
+            return Some(Reading::of_counter(charged, true, now));
+        }
+        let reading = Reading::of_counter(slot.counter(), false, now);
+        if slot.waits_until() <= now {
+            slot.wait_until(now + reading.outcome(quota, cost).wait_micros());
+        }
+        Some(reading)
+    }
+}
+
+impl fmt::Debug for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Table")
+            .field("keys", &self.key_count())
+            .field("bounds", &self.bounds)
+            .finish_non_exhaustive()
+    }
+}

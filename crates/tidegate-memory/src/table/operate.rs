@@ -1,0 +1,218 @@
+//! Any operation on any number of tables, in one atomic step.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use smallvec::SmallVec;
+use tidegate_core::{Algorithm, Ask, CheckError, Micros, Op, Reading, Readings, Record};
+
+use super::{
+    Guard, Table,
+    shard::{Freed, units},
+};
+
+/// One counter of an operation.
+#[derive(Clone, Copy, Debug)]
+pub struct Entry<'a> {
+    /// The rule's table.
+    pub table: &'a Table,
+    /// The counter's fingerprint in that table.
+    pub id: u64,
+    /// What is asked of it.
+    pub ask: Ask,
+}
+
+/// What to do when a table has no room for an entry.
+#[derive(Clone, Copy, PartialEq)]
+enum Shortage {
+    MakeRoom,
+    /// One log alone is larger than the bound.
+    Exceed,
+    /// A shadow rule must not fail the request, so it goes uncounted.
+    Skip,
+}
+
+/// An entry whose shard is locked.
+struct Held<'a> {
+    entry: &'a Entry<'a>,
+    shard: Guard<'a>,
+    position: Option<usize>,
+    /// The units that the table has counted for this key, reserved ones included.
+    units: usize,
+}
+
+type Few<T> = SmallVec<[T; 4]>;
+
+impl Table {
+    /// Runs `op` on `entries`, each of which must be in a different table.
+    pub fn run(op: Op, entries: &[Entry<'_>], clock: impl Fn() -> Micros) -> Result<Readings, CheckError> {
+        if let [entry] = entries {
+            return entry.run(op, clock).map(|reading| Readings::from_elem(reading, 1));
+        }
+        // One order of locking for all callers, so that none waits for another in a circle.
+        let mut order: Few<usize> = (0..entries.len()).collect();
+        order.sort_unstable_by_key(|&index| std::ptr::from_ref(entries[index].table));
+        let mut shortages: Few<Shortage> = Few::from_elem(Shortage::MakeRoom, entries.len());
+        let asks: Few<Ask> = order.iter().map(|&index| entries[index].ask).collect();
+        loop {
+            let mut held: Few<Held<'_>> = order.iter().map(|&index| entries[index].hold()).collect();
+            let now = clock();
+            let at = held.iter().fold(now, |at, held| held.not_before(at));
+            let mut records: Few<Record> = held.iter_mut().map(Held::lend).collect();
+            let admitted = Record::admit(&asks, &records, at);
+            let short = (0..held.len()).find(|&place| {
+                !held[place].reserve(op, admitted, &records[place], shortages[place], at)
+            });
+            if let Some(place) = short {
+                held.into_iter().zip(records).for_each(|(held, record)| held.store(record, None));
+                shortages[place] = entries[order[place]].relieve(at)?;
+                continue;
+            }
+            let mut readings = Record::apply(op, &asks, &mut records, at);
+            let mut in_order = readings.clone();
+            for (place, (held, record)) in held.into_iter().zip(records).enumerate() {
+                readings[place].now = now;
+                in_order[order[place]] = readings[place];
+                held.finish(op, record, &readings[place], shortages[place]);
+            }
+            entries.iter().for_each(|entry| entry.tidy(op, now));
+            return Ok(in_order);
+        }
+    }
+}
+
+impl<'a> Entry<'a> {
+    /// Runs `op` on this entry alone.
+    pub fn run(&self, op: Op, clock: impl Fn() -> Micros) -> Result<Reading, CheckError> {
+        let mut shortage = Shortage::MakeRoom;
+        loop {
+            let mut held = self.hold();
+            let now = clock();
+            let at = held.not_before(now);
+            let mut record = held.lend();
+            if !held.reserve(op, true, &record, shortage, at) {
+                held.store(record, None);
+                shortage = self.relieve(at)?;
+                continue;
+            }
+            let reading = Reading { now, ..record.apply_alone(op, &self.ask, at) };
+            held.finish(op, record, &reading, shortage);
+            self.tidy(op, now);
+            return Ok(reading);
+        }
+    }
+
+    #[inline(always)]
+    fn hold(&'a self) -> Held<'a> {
+        let shard = self.table.lock(self.id);
+        Held { entry: self, position: shard.slots.find(self.id), shard, units: 0 }
+    }
+
+    fn relieve(&self, now: Micros) -> Result<Shortage, CheckError> {
+        match self.table.make_room(self.id, now) {
+            Ok(true) => Ok(Shortage::MakeRoom),
+            Ok(false) => Ok(Shortage::Exceed),
+            Err(_) if self.ask.shadow => Ok(Shortage::Skip),
+            Err(full) => Err(full),
+        }
+    }
+
+    #[inline(always)]
+    fn tidy(&self, op: Op, now: Micros) {
+        if op == Op::Charge {
+            self.table.sweep_if_due(now);
+        }
+    }
+}
+
+impl Held<'_> {
+    /// An absent key may be one that was forgotten at a later time than the clock now shows.
+    #[inline(always)]
+    fn not_before(&self, now: Micros) -> Micros {
+        if self.position.is_none() { now.max(self.shard.horizon) } else { now }
+    }
+
+    #[inline(always)]
+    fn lend(&mut self) -> Record {
+        let Some(position) = self.position else { return Record::default() };
+        let record = self.shard.lend(position);
+        self.units = units(record.log_len());
+        record
+    }
+
+    /// Claims the room that `op` will need. A request that is refused needs none.
+    #[inline(always)]
+    fn reserve(&mut self, op: Op, admitted: bool, record: &Record, shortage: Shortage, now: Micros) -> bool {
+        let Entry { table, ask, .. } = self.entry;
+        let added = match op {
+            Op::Charge if admitted => ask.cost,
+            Op::Settle { charged, .. } => ask.cost.saturating_sub(charged),
+            _ => 0,
+        };
+        let needed = match ask.quota.algorithm() {
+            _ if added == 0 || shortage != Shortage::MakeRoom => 0,
+            Algorithm::SlidingLog => units(record.log_len_after(added, now)),
+            _ => 1,
+        };
+        if needed <= self.units || (op == Op::Charge && !record.fits(ask, now)) {
+            return true;
+        }
+        let reserved = table.reserve(needed - self.units);
+        if reserved {
+            self.units = needed;
+        }
+        reserved
+    }
+
+    #[inline(always)]
+    fn finish(mut self, op: Op, record: Record, reading: &Reading, shortage: Shortage) {
+        let Entry { table, ask, .. } = self.entry;
+        if op == Op::Reset || shortage == Shortage::Skip {
+            if let Some(position) = self.position {
+                self.shard.remove(position);
+                table.release(Freed { keys: 1, units: self.units });
+            }
+        } else if op == Op::Charge && !reading.ok {
+            let wait = reading.outcome(&ask.quota, ask.cost).wait_micros();
+            self.store(record, Some(reading.now + wait));
+        } else if self.position.is_some() {
+            let was_admitted = op == Op::Charge && ask.cost > 0 && self.differs_from(&record);
+            self.store(record, was_admitted.then_some(0));
+        } else if record.spent_at() > 0 {
+            self.account_for(units(record.log_len()), record.spent_at());
+            table.counts.0.keys.fetch_add(1, Relaxed);
+            table.release(self.shard.insert(self.entry.id, record, table.cutoff(reading.now)));
+        } else {
+            self.store(record, None);
+        }
+    }
+
+    /// Whether a charge changed the key, as it did unless another rule refused the request.
+    #[inline(always)]
+    fn differs_from(&self, record: &Record) -> bool {
+        self.position.map(|position| self.shard.slots[position]).is_some_and(|slot| {
+            slot.spent_at() != record.spent_at()
+                || record.as_counter().is_some_and(|counter| counter != slot.counter())
+        })
+    }
+
+    /// Returns a lent record. `retry_at` replaces what the slot knows of the key's last refusal.
+    #[inline(always)]
+    fn store(mut self, record: Record, retry_at: Option<Micros>) {
+        let Some(position) = self.position else {
+            return self.entry.table.release(Freed { keys: 0, units: self.units });
+        };
+        self.account_for(units(record.log_len()), record.spent_at());
+        let retry_at = retry_at.unwrap_or_else(|| self.shard.slots[position].waits_until());
+        self.shard.put_back(position, record, retry_at);
+    }
+
+    /// Corrects the table's count from what was reserved to what is stored.
+    #[inline(always)]
+    fn account_for(&self, units: usize, spent_at: Micros) {
+        let table = self.entry.table;
+        if units != self.units {
+            table.counts.0.units.fetch_add(units.wrapping_sub(self.units), Relaxed);
+        }
+        table.note_expiry(spent_at);
+    }
+}

@@ -1,0 +1,71 @@
+//! Waiting on the synchronous limiters.
+
+use std::{
+    fmt,
+    future::{Future, ready},
+    pin::Pin,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use tidegate_core::{
+    Ask, BoxFuture, CheckError, Op, Outcome, Reading, TimeSource, WaitLine, Waiters,
+};
+
+/// A limiter that can be waited on.
+pub(crate) trait Waitable: Sync {
+    fn waiters(&self) -> (&Waiters, &TimeSource);
+    fn run(&self, op: Op, id: u64, ask: Ask) -> Result<Reading, CheckError>;
+}
+
+/// A wait for admission. Await it on any executor, or call [`Wait::blocking`].
+///
+/// The waiters of one key pass in the order in which they were first polled. Dropping a wait
+/// spends nothing.
+#[must_use = "a wait does nothing until it is awaited or `blocking` is called"]
+pub struct Wait<'a> {
+    limiter: &'a dyn Waitable,
+    line: WaitLine,
+    running: Option<BoxFuture<'a, Result<Outcome, CheckError>>>,
+}
+
+impl<'a> Wait<'a> {
+    pub(crate) fn new(limiter: &'a dyn Waitable, id: u64, ask: Ask) -> Self {
+        Self { limiter, line: WaitLine { id, ask, longest: None }, running: None }
+    }
+
+    /// Fails with [`CheckError::WaitTooLong`] as soon as it is clear that the wait would be
+    /// longer than this.
+    pub fn at_most(mut self, longest: Duration) -> Self {
+        self.line.longest = Some(longest);
+        self
+    }
+
+    /// Blocks this thread for the wait.
+    #[cfg(not(all(target_arch = "wasm32", target_os = "unknown")))]
+    pub fn blocking(self) -> Result<Outcome, CheckError> {
+        pollster::block_on(self)
+    }
+}
+
+impl Future for Wait<'_> {
+    type Output = Result<Outcome, CheckError>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let (limiter, line) = (self.limiter, self.line);
+        let running = self.running.get_or_insert_with(|| {
+            let (waiters, time) = limiter.waiters();
+            Box::pin(waiters.wait(time, line, move |op, ask| {
+                let reading = limiter.run(op, line.id, ask);
+                ready(reading.map(|reading| (reading, reading.outcome(&ask.quota, ask.cost))))
+            }))
+        });
+        running.as_mut().poll(context)
+    }
+}
+
+impl fmt::Debug for Wait<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Wait").field("ask", &self.line.ask).finish_non_exhaustive()
+    }
+}
