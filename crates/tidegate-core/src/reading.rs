@@ -40,6 +40,11 @@ impl Reading {
         Self { now, ok, usage: Usage::Counter(counter), blocked_until: 0 }
     }
 
+    /// The reading of a key that was not consulted, and so counts as having room.
+    pub fn untouched(now: Micros) -> Self {
+        Self::of_counter(Counter::default(), true, now)
+    }
+
     /// The outcome of the charge or peek, of `cost` under `quota`, that gave this reading.
     #[inline(always)]
     pub fn outcome(&self, quota: &Quota, cost: u32) -> Outcome {

@@ -68,7 +68,7 @@ where
     // A refusal stands whatever the failed part would have said; its items count as untouched.
     let now = answered.first().map_or(0, |(_, reading)| reading.now);
     let reading_of = |index: usize| answered.iter().find(|(at, _)| *at == index).map(|(_, r)| *r);
-    let untouched = Reading::of_counter(Default::default(), true, now);
+    let untouched = Reading::untouched(now);
     Ok((0..call.items.len()).map(|index| reading_of(index).unwrap_or(untouched)).collect())
 }
 

@@ -1,0 +1,133 @@
+//! The layer and its service.
+
+use std::{
+    fmt,
+    sync::Arc,
+    task::{Context as TaskContext, Poll},
+};
+
+use http::{Request, Response, request::Parts};
+use tidegate_core::{ConfigError, ToKey};
+use tower_layer::Layer;
+use tower_service::Service;
+
+use super::{
+    ResponseBody, ResponseFuture,
+    context::Context,
+    gate::{Draft, Gate},
+};
+use crate::{Limiter, rules::key_fn};
+
+/// Applies every rule whose routes match, and answers 429 in place of the inner service.
+///
+/// The default key is the peer's address: Axum's `ConnectInfo` or `MockConnectInfo`, tonic's
+/// (with that feature), or a `SocketAddr` in the request's extensions. All clones of a layer share
+/// its counters, so one layer over many routes is one limit.
+///
+/// ```
+/// use tidegate::{RateLimitLayer, Rule, Rules};
+///
+/// let rules = Rules::builder().rule("api", Rule::new(100, "1m")).build()?;
+/// let layer = RateLimitLayer::new(rules).trusted_proxies(["10.0.0.0/8"])?;
+/// # Ok::<(), tidegate::ConfigError>(())
+/// ```
+#[derive(Clone)]
+pub struct RateLimitLayer(pub(super) Arc<Gate>);
+
+impl RateLimitLayer {
+    /// A layer with counters of its own in memory, given [`Rules`](crate::Rules), or one that
+    /// shares those of a [`Limiter`].
+    pub fn new(limiter: impl Into<Limiter>) -> Self {
+        Self(Arc::new(Gate::new(limiter.into(), None)))
+    }
+
+    pub(crate) fn for_rule(limiter: Limiter, rule: usize) -> Self {
+        Self(Arc::new(Gate::new(limiter, Some(rule))))
+    }
+
+    /// The limiter that holds this layer's counters.
+    pub fn limiter(&self) -> Limiter {
+        self.0.limiter.clone()
+    }
+
+    /// Believes the forwarding header from peers in these ranges, in place of those in the rules.
+    /// The word `"platform"` believes it where there is no peer, as on Cloudflare Workers.
+    ///
+    /// Layers inside this one use the address that it finds.
+    pub fn trusted_proxies(mut self, ranges: impl IntoIterator<Item: AsRef<str>>) -> Result<Self, ConfigError> {
+        let proxies = self.0.proxies.trusting(&Vec::from_iter(ranges))?;
+        Arc::make_mut(&mut self.0).proxies = Arc::new(proxies);
+        Ok(self)
+    }
+
+    /// Finds the key for rules that have none of their own. `None` means the client's address.
+    /// Inner layers of the same limiter use it too.
+    ///
+    /// **A client that can invent its key has no limit.** Return what authentication has
+    /// established, or put a rule with [`KeyBy::ip`](crate::KeyBy::ip) beside the others.
+    #[must_use]
+    pub fn key<K: ToKey>(mut self, key_of: impl Fn(&Parts) -> Option<K> + Send + Sync + 'static) -> Self {
+        Arc::make_mut(&mut self.0).key = Some(key_fn(key_of));
+        self
+    }
+}
+
+impl<S> Layer<S> for RateLimitLayer {
+    type Service = RateLimit<S>;
+
+    fn layer(&self, inner: S) -> RateLimit<S> {
+        RateLimit { inner, gate: self.0.clone() }
+    }
+}
+
+impl fmt::Debug for RateLimitLayer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RateLimitLayer").field("limiter", &self.0.limiter).finish_non_exhaustive()
+    }
+}
+
+/// The service of a [`RateLimitLayer`]. Refusals are responses, so the error type is the inner
+/// service's.
+#[derive(Clone)]
+pub struct RateLimit<S> {
+    inner: S,
+    gate: Arc<Gate>,
+}
+
+impl<S, In, Out> Service<Request<In>> for RateLimit<S>
+where
+    S: Service<Request<In>, Response = Response<Out>> + Clone,
+{
+    type Response = Response<ResponseBody<Out>>;
+    type Error = S::Error;
+    type Future = ResponseFuture<S, In>;
+
+    #[inline]
+    fn poll_ready(&mut self, context: &mut TaskContext<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(context)
+    }
+
+    fn call(&mut self, request: Request<In>) -> Self::Future {
+        let (mut head, body) = request.into_parts();
+        let outer = head.extensions.remove::<Context>().map(Box::new);
+        let mut draft = Draft::new(self.gate.clone(), &head, outer);
+        let mut decided = draft.add_matching(&self.gate, &head);
+        if decided.is_ok() && !draft.is_immediate() {
+            // The service that was polled ready goes with the request.
+            let spare = self.inner.clone();
+            let ready = std::mem::replace(&mut self.inner, spare);
+            return ResponseFuture::deciding(draft, ready, Request::from_parts(head, body));
+        }
+        decided = decided.and_then(|()| draft.charge_now());
+        match decided {
+            Ok(()) => ResponseFuture::admitted(draft.context, &mut self.inner, Request::from_parts(head, body)),
+            Err(error) => ResponseFuture::refused(error, &head.headers, draft.context.outer.is_some()),
+        }
+    }
+}
+
+impl<S: fmt::Debug> fmt::Debug for RateLimit<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RateLimit").field("inner", &self.inner).finish_non_exhaustive()
+    }
+}

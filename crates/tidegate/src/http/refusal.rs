@@ -1,0 +1,218 @@
+//! An [`Error`] as a response.
+
+use std::{
+    borrow::Cow,
+    time::{Duration, SystemTime},
+};
+
+use bytes::Bytes;
+use http::{
+    HeaderMap, HeaderValue, Response, StatusCode,
+    header::{ACCESS_CONTROL_EXPOSE_HEADERS, CONTENT_TYPE, ORIGIN},
+};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use serde::Serialize;
+use tidegate_core::{CheckError, MAX_TIME, Micros, TimeSource, micros};
+
+use super::{Style, style::BodyKind, write_headers, write_retry_headers};
+use crate::{Error, ErrorKind, decision::whole_seconds, error::Cause};
+
+/// What a 503 asks the client to wait.
+const OUTAGE_WAIT: Micros = 1_000_000;
+const PROBLEM_TYPES: &str = "https://iana.org/assignments/http-problem-types#";
+const EXPOSED: &str = "retry-after, x-ratelimit-limit, x-ratelimit-remaining, x-ratelimit-reset, \
+    ratelimit, ratelimit-policy, ratelimit-limit, ratelimit-remaining, ratelimit-reset";
+const GRPC_ESCAPED: &AsciiSet = &CONTROLS.add(b'%').add(b' ');
+
+/// What the form of a refusal depends on in the request.
+#[derive(Clone, Default)]
+pub(crate) struct Caller {
+    /// The content type of a gRPC request.
+    grpc: Option<HeaderValue>,
+    is_browser: bool,
+}
+
+impl Caller {
+    pub(super) fn of(request: &HeaderMap) -> Self {
+        let is_grpc = |value: &&HeaderValue| value.as_bytes().starts_with(b"application/grpc");
+        Self { grpc: request.get(CONTENT_TYPE).filter(is_grpc).cloned(), is_browser: request.contains_key(ORIGIN) }
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Json<'a> {
+    error: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rule: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    retry_after: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    message: Option<&'a str>,
+}
+
+#[derive(Serialize)]
+struct Envelope<'a> {
+    success: bool,
+    error: Enveloped<'a>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Enveloped<'a> {
+    code: &'a str,
+    message: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    retry_after: Option<String>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "kebab-case")]
+struct Problem<'a> {
+    r#type: String,
+    title: &'a str,
+    status: u16,
+    detail: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    violated_policies: Option<[&'a str; 1]>,
+}
+
+fn json(body: &impl Serialize) -> Bytes {
+    serde_json::to_vec(body).expect("text and numbers serialize").into()
+}
+
+impl Error {
+    /// The response that the layer gives for this error, for use outside Axum.
+    pub fn to_response(&self) -> Response<Bytes> {
+        let plain = Style::default();
+        self.respond(self.policy().map_or(&plain, |policy| &policy.style))
+    }
+
+    pub(super) fn respond(&self, style: &Style) -> Response<Bytes> {
+        let mut response = Response::new(Bytes::new());
+        *response.headers_mut() = self.headers(style);
+        if let Some(content_type) = &self.0.caller.grpc {
+            // gRPC clients read a refusal only from a 200 that has no body.
+            let message = utf8_percent_encode(&self.message_or_default(), GRPC_ESCAPED).to_string();
+            let headers = response.headers_mut();
+            headers.insert(CONTENT_TYPE, content_type.clone());
+            headers.insert("grpc-status", self.grpc_code().into());
+            headers.insert("grpc-message", message.try_into().expect("it is percent-encoded"));
+            headers.insert("grpc-retry-pushback-ms", self.grpc_pushback().into());
+            return response;
+        }
+        let (content_type, body) = self.body(&style.body.0);
+        response.headers_mut().insert(CONTENT_TYPE, content_type);
+        *response.status_mut() = self.status();
+        *response.body_mut() = body;
+        response
+    }
+
+    fn headers(&self, style: &Style) -> HeaderMap {
+        let mut headers = HeaderMap::with_capacity(3 * style.headers.len() + 5);
+        if let Some(decision) = self.decision() {
+            write_headers(decision, style, &mut headers);
+        }
+        write_retry_headers(self.wait(), &mut headers);
+        if self.0.caller.is_browser {
+            // Without this a script on another origin sees the status but not how long to wait.
+            headers.insert(ACCESS_CONTROL_EXPOSE_HEADERS, HeaderValue::from_static(EXPOSED));
+        }
+        headers
+    }
+
+    /// How long the client should wait, if waiting can help.
+    fn wait(&self) -> Option<Micros> {
+        match &self.0.cause {
+            Cause::Limited => self.decision().map(|decision| decision.outcome.wait_micros()),
+            Cause::Check(CheckError::WaitTooLong { needed }) => Some(micros(*needed)),
+            Cause::Check(CheckError::TableFull) | Cause::Store(_) => Some(OUTAGE_WAIT),
+            _ => None,
+        }
+    }
+
+    /// What the client is told. A store's own message stays in the log.
+    fn message(&self) -> Option<Cow<'_, str>> {
+        match self.kind() {
+            ErrorKind::Limited | ErrorKind::WaitTooLong => self.policy()?.message.as_deref().map(Cow::from),
+            ErrorKind::TableFull | ErrorKind::Store => Some("The rate limiter is unavailable.".into()),
+            _ => Some(self.0.cause.to_string().into()),
+        }
+    }
+
+    fn message_or_default(&self) -> Cow<'_, str> {
+        self.message().unwrap_or("Too many requests. Please try again later.".into())
+    }
+
+    fn body(&self, kind: &BodyKind) -> (HeaderValue, Bytes) {
+        const JSON: HeaderValue = HeaderValue::from_static("application/json");
+        let status = self.status();
+        let title = status.canonical_reason().unwrap_or_default();
+        let (code, problem_type) = match status {
+            StatusCode::TOO_MANY_REQUESTS => ("RATE_LIMIT_EXCEEDED", Some("quota-exceeded")),
+            StatusCode::SERVICE_UNAVAILABLE => ("RATE_LIMIT_UNAVAILABLE", Some("temporary-reduced-capacity")),
+            _ => ("RATE_LIMIT_MISCONFIGURED", None),
+        };
+        match kind {
+            BodyKind::Json => {
+                let (retry_after, message) = (self.wait().map(whole_seconds), self.message());
+                (JSON, json(&Json { error: title, rule: self.rule(), retry_after, message: message.as_deref() }))
+            }
+            BodyKind::Envelope => {
+                let retry_after = self.wait().map(|wait| self.retry_date(wait));
+                let error = Enveloped { code, message: &self.message_or_default(), retry_after };
+                (JSON, json(&Envelope { success: false, error }))
+            }
+            BodyKind::Problem => {
+                let problem = Problem {
+                    r#type: problem_type.map_or("about:blank".into(), |name| format!("{PROBLEM_TYPES}{name}")),
+                    title,
+                    status: status.as_u16(),
+                    detail: &self.message_or_default(),
+                    violated_policies: self.rule().map(|rule| [rule]),
+                };
+                (HeaderValue::from_static("application/problem+json"), json(&problem))
+            }
+            BodyKind::Custom(content_type, render) => (content_type.clone(), render(self)),
+        }
+    }
+
+    fn retry_date(&self, wait: Micros) -> String {
+        let now = self.decision().map_or_else(|| TimeSource::system().now(), |d| d.outcome.now_micros());
+        let at = now.saturating_add(wait).min(MAX_TIME);
+        let at = SystemTime::UNIX_EPOCH + Duration::from_millis(at.div_ceil(1_000));
+        humantime::format_rfc3339_millis(at).to_string()
+    }
+
+    fn grpc_code(&self) -> i32 {
+        match self.status() {
+            StatusCode::TOO_MANY_REQUESTS => 8,
+            StatusCode::SERVICE_UNAVAILABLE => 14,
+            _ => 13,
+        }
+    }
+
+    /// A negative pushback means "do not retry", which also suits a wait too long to express.
+    fn grpc_pushback(&self) -> i32 {
+        self.wait().and_then(|wait| wait.div_ceil(1_000).try_into().ok()).unwrap_or(-1)
+    }
+}
+
+#[cfg(feature = "axum")]
+impl axum::response::IntoResponse for Error {
+    fn into_response(self) -> axum::response::Response {
+        let mut response = self.to_response().map(axum::body::Body::from);
+        super::future::mark_reported(self.0.decision, true, response.extensions_mut());
+        response
+    }
+}
+
+#[cfg(feature = "tonic")]
+impl From<Error> for tonic::Status {
+    fn from(error: Error) -> Self {
+        let mut headers = error.headers(error.policy().map_or(&Style::default(), |policy| &policy.style));
+        headers.insert("grpc-retry-pushback-ms", error.grpc_pushback().into());
+        let metadata = tonic::metadata::MetadataMap::from_headers(headers);
+        Self::with_metadata(error.grpc_code().into(), error.message_or_default(), metadata)
+    }
+}

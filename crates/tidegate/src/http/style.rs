@@ -1,0 +1,94 @@
+//! The choice of headers and bodies.
+
+use std::{fmt, sync::Arc};
+
+use bytes::Bytes;
+use http::HeaderValue;
+use tidegate_core::ConfigError;
+
+use crate::Error;
+
+/// A family of rate-limit headers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum HeaderStyle {
+    /// `X-RateLimit-Limit`, `-Remaining` and `-Reset`, the last in epoch seconds.
+    XRateLimit,
+    /// The IETF draft's `RateLimit` and `RateLimit-Policy`.
+    Ietf,
+    /// Draft 6's `RateLimit-Limit`, `-Remaining` and `-Reset`, the last in seconds from now.
+    IetfDraft6,
+    /// The same names as draft 6, with the reset in epoch seconds.
+    RateLimitEpoch,
+}
+
+/// The body of a refusal.
+#[derive(Clone, Default)]
+pub struct BodyStyle(pub(super) BodyKind);
+
+#[derive(Clone, Default)]
+pub(super) enum BodyKind {
+    #[default]
+    Json,
+    Envelope,
+    Problem,
+    Custom(HeaderValue, Arc<dyn Fn(&Error) -> Bytes + Send + Sync>),
+}
+
+impl BodyStyle {
+    /// `{"error":"Too Many Requests","rule":"api","retryAfter":12}`, with the rule's `message` if
+    /// it has one.
+    pub const JSON: Self = Self(BodyKind::Json);
+
+    /// `{"success":false,"error":{"code":"RATE_LIMIT_EXCEEDED","message":"…","retryAfter":"2027-01-15T10:30:00.000Z"}}`.
+    pub const ENVELOPE: Self = Self(BodyKind::Envelope);
+
+    /// RFC 9457 problem details, with the IETF draft's `violated-policies`.
+    pub const PROBLEM: Self = Self(BodyKind::Problem);
+
+    /// What `render` returns. The status and the other headers stay the layer's, and `render`
+    /// also sees its 503s and 500s.
+    ///
+    /// ```
+    /// use http::HeaderValue;
+    /// use tidegate::BodyStyle;
+    ///
+    /// let plain = HeaderValue::from_static("text/plain");
+    /// let style = BodyStyle::custom(plain, |error| error.status().to_string());
+    /// ```
+    pub fn custom<B: Into<Bytes>>(
+        content_type: HeaderValue,
+        render: impl Fn(&Error) -> B + Send + Sync + 'static,
+    ) -> Self {
+        Self(BodyKind::Custom(content_type, Arc::new(move |error| render(error).into())))
+    }
+}
+
+impl fmt::Debug for BodyStyle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self.0 {
+            BodyKind::Json => "JSON",
+            BodyKind::Envelope => "ENVELOPE",
+            BodyKind::Problem => "PROBLEM",
+            BodyKind::Custom(..) => "custom",
+        })
+    }
+}
+
+/// How one set of rules answers.
+#[derive(Default)]
+pub(crate) struct Style {
+    pub(super) headers: Vec<HeaderStyle>,
+    pub(super) body: BodyStyle,
+}
+
+impl Style {
+    pub(crate) fn new(headers: Option<&[HeaderStyle]>, body: BodyStyle) -> Result<Self, ConfigError> {
+        let headers = headers.unwrap_or(&[HeaderStyle::XRateLimit]).to_vec();
+        if headers.contains(&HeaderStyle::IetfDraft6) && headers.contains(&HeaderStyle::RateLimitEpoch) {
+            let reason = "ietf-draft-6 and ratelimit-epoch give RateLimit-Reset two meanings; choose one";
+            return Err(ConfigError::new("headers", reason));
+        }
+        Ok(Self { headers, body })
+    }
+}

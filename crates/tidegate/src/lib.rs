@@ -1,0 +1,38 @@
+#![doc = include_str!("lib.md")]
+
+mod decision;
+mod error;
+mod http;
+mod limiter;
+mod remote;
+mod rules;
+mod runtime;
+mod telemetry;
+
+pub use decision::Decision;
+pub use error::{Error, ErrorKind};
+pub use limiter::{Limiter, LimiterBuilder, Query, Receipt};
+pub use rules::{Identity, KeyBy, OnStoreError, Rule, Rules, RulesBuilder};
+pub use tidegate_core::{
+    Algorithm, CheckError, Clock, ConfigError, IntoDuration, Key, ManualClock, Outcome, Quota,
+    SystemClock, ToKey,
+};
+pub use tidegate_memory::{
+    GlobalLimiter, KeyedLimiter, KeyedLimiterBuilder, MemoryStore, Wait, WhenFull,
+};
+
+#[cfg(feature = "axum")]
+pub use crate::http::{ClientIp, Guard, Receipts};
+pub use crate::http::{
+    BodyStyle, HeaderStyle, RateLimit, RateLimitLayer, ResponseBody, ResponseFuture,
+};
+
+/// What it takes to write a store of your own. Start with [`Store`](store::Store).
+pub mod store {
+    #[cfg(feature = "conformance")]
+    pub use tidegate_core::conformance;
+    pub use tidegate_core::{
+        Ask, BoxFuture, Call, Counter, Digest, Item, LogSummary, Micros, Op, Reading, Readings,
+        Record, Store, StoreError, StoreErrorKind, Usage, run_split,
+    };
+}

@@ -1,0 +1,179 @@
+//! The deadline of each call, and the breaker that stops calls from waiting on a dead store.
+
+use std::{
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError, Weak,
+        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use tidegate_core::{Ask, Call, Item, Key, Op, Quota, Readings, Store, StoreError, StoreErrorKind, micros};
+
+use crate::{
+    runtime::{self, Instant},
+    telemetry::StoreTelemetry,
+};
+
+/// The breaker opens after this many failures in a row, once the store has also answered nothing
+/// for half a deadline. A busy store, or one with a single dead shard, still answers.
+const FAILURES_TO_OPEN: u32 = 3;
+const PROBE_PAUSE: Duration = Duration::from_millis(250);
+/// Where nothing runs in the background, one request in this time waits as the probe.
+const TRIAL_PAUSE: Duration = Duration::from_secs(1);
+
+pub(super) struct GuardedStore {
+    pub(super) deadline: Duration,
+    store: Arc<dyn Store>,
+    is_open: AtomicBool,
+    failures_in_a_row: AtomicU32,
+    created: Instant,
+    /// Microseconds after `created`, plus one; 0 before the first answer.
+    last_answer: AtomicU64,
+    outage: Mutex<Option<Outage>>,
+    telemetry: StoreTelemetry,
+}
+
+struct Outage {
+    cause: StoreError,
+    last_trial: Instant,
+    /// Alive as long as the probing task is, which may end with its runtime.
+    prober: Weak<()>,
+}
+
+impl GuardedStore {
+    pub(super) fn new(store: Arc<dyn Store>, deadline: Duration) -> Self {
+        Self {
+            deadline,
+            store,
+            is_open: AtomicBool::new(false),
+            failures_in_a_row: AtomicU32::new(0),
+            created: Instant::now(),
+            last_answer: AtomicU64::new(0),
+            outage: Mutex::new(None),
+            telemetry: StoreTelemetry::default(),
+        }
+    }
+
+    pub(super) async fn run(self: &Arc<Self>, call: &Call) -> Result<Readings, StoreError> {
+        if self.is_open.load(Relaxed) {
+            self.ask_breaker()?;
+        }
+        let answer = self.attempt(call).await;
+        if let Err(error) = &answer
+            && error.kind() != StoreErrorKind::Key
+        {
+            self.failed(error);
+        }
+        answer
+    }
+
+    async fn attempt(&self, call: &Call) -> Result<Readings, StoreError> {
+        let started = self.telemetry.start();
+        let answer = match runtime::within(self.deadline, self.store.run(call)).await {
+            Some(Ok(readings)) if readings.len() != call.items.len() => {
+                let message = "it did not give one reading for each item";
+                Err(StoreError::new(StoreErrorKind::Unavailable, message))
+            }
+            Some(answer) => answer,
+            None if call.is_backlogged() => {
+                let message = format!("too many calls were ahead for an answer in {:?}", self.deadline);
+                Err(StoreError::new(StoreErrorKind::Overloaded, message))
+            }
+            None => Err(StoreError::new(StoreErrorKind::Timeout, format!("no answer in {:?}", self.deadline))),
+        };
+        self.telemetry.called(started, answer.is_err());
+        if answer.is_ok() {
+            self.answered();
+        }
+        answer
+    }
+
+    fn outage(&self) -> MutexGuard<'_, Option<Outage>> {
+        self.outage.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn age(&self) -> u64 {
+        micros(self.created.elapsed()) + 1
+    }
+
+    fn answered(&self) {
+        self.last_answer.store(self.age(), Relaxed);
+        self.failures_in_a_row.store(0, Relaxed);
+        if !self.is_open.load(Relaxed) {
+            return;
+        }
+        let mut outage = self.outage();
+        if outage.take().is_some() {
+            self.is_open.store(false, Relaxed);
+            self.telemetry.breaker_moved(false);
+            tracing::info!(target: "tidegate", "the store answers again; the breaker is closed");
+        }
+    }
+
+    fn failed(self: &Arc<Self>, error: &StoreError) {
+        let failures = self.failures_in_a_row.fetch_add(1, Relaxed).saturating_add(1);
+        let last_answer = self.last_answer.load(Relaxed);
+        let is_silent = last_answer == 0 || self.age().saturating_sub(last_answer) >= micros(self.deadline / 2);
+        if failures < FAILURES_TO_OPEN || !is_silent {
+            return;
+        }
+        let mut outage = self.outage();
+        if outage.is_some() {
+            return;
+        }
+        let kind = match error.kind() {
+            StoreErrorKind::Overloaded => StoreErrorKind::Timeout,
+            kind => kind,
+        };
+        let cause = StoreError::new(kind, format!("the breaker is open after: {error}"));
+        *outage = Some(Outage { cause, last_trial: Instant::now(), prober: self.start_probing() });
+        self.is_open.store(true, Relaxed);
+        self.telemetry.breaker_moved(true);
+        tracing::error!(
+            target: "tidegate",
+            error = error.to_string(),
+            "the store is down; the breaker is open and each rule's `on_store_error` decides",
+        );
+    }
+
+    /// Fails while the breaker is open, unless this call is to be the probe.
+    fn ask_breaker(self: &Arc<Self>) -> Result<(), StoreError> {
+        let mut outage = self.outage();
+        let Some(outage) = &mut *outage else { return Ok(()) };
+        if runtime::CAN_SPAWN {
+            if outage.prober.strong_count() == 0 {
+                outage.prober = self.start_probing();
+            }
+        } else if outage.last_trial.elapsed() >= TRIAL_PAUSE {
+            outage.last_trial = Instant::now();
+            return Ok(());
+        }
+        Err(outage.cause.clone())
+    }
+
+    fn start_probing(self: &Arc<Self>) -> Weak<()> {
+        let (store, alive) = (Arc::downgrade(self), Arc::new(()));
+        let prober = Arc::downgrade(&alive);
+        runtime::spawn(async move {
+            let is_mine = |outage: &Outage| outage.prober.ptr_eq(&Arc::downgrade(&alive));
+            loop {
+                runtime::sleep(PROBE_PAUSE).await;
+                match store.upgrade() {
+                    Some(store) if store.outage().as_ref().is_some_and(is_mine) => store.probe().await,
+                    _ => return,
+                }
+            }
+        });
+        prober
+    }
+
+    /// A real charge, since a store that is full or read-only still answers reads. Its key varies,
+    /// so that one dead shard cannot hold the breaker open.
+    async fn probe(&self) {
+        let Ok(quota) = Quota::token_bucket(1, Duration::from_secs(1)) else { return };
+        // No rule can have an empty name.
+        let item = Item { rule: "".into(), key: Key::new(self.age()).digest(), ask: Ask::new(quota, 1) };
+        let _ = self.attempt(&Call::new(Op::Charge, [item], None, self.deadline)).await;
+    }
+}

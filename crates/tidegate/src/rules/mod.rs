@@ -1,0 +1,190 @@
+//! Named rules and the HTTP settings that they share.
+
+mod file;
+mod key_by;
+mod policy;
+mod routes;
+mod rule;
+
+use std::{fmt, path::Path, sync::Arc};
+
+use foldhash::HashMap;
+pub use key_by::{Identity, KeyBy};
+pub(crate) use key_by::{KeyFn, KeyPart, key_fn};
+pub(crate) use policy::Policy;
+pub(crate) use routes::{RouteTable, Spelling};
+pub(crate) use rule::{Cost, Plan};
+pub use rule::{OnStoreError, Rule};
+use tidegate_core::ConfigError;
+
+use crate::{
+    BodyStyle, HeaderStyle,
+    http::{Proxies, Style},
+};
+
+/// A validated set of named rules. It is cheap to clone and holds no counters.
+///
+/// ```
+/// use tidegate::{Rule, Rules};
+///
+/// let rules = Rules::builder()
+///     .rule("api", Rule::new(100, "1m")) // no routes: every request
+///     .rule("login", Rule::fixed_window(5, "15m").route("POST /login"))
+///     .rule("uploads", Rule::token_bucket(10, "1h").manual()) // only where named
+///     .build()?;
+/// # Ok::<(), tidegate::ConfigError>(())
+/// ```
+///
+/// It also deserializes from any self-describing format, in the shape of the rules file.
+#[derive(Clone)]
+pub struct Rules(pub(crate) Arc<RuleSet>);
+
+pub(crate) struct RuleSet {
+    pub(crate) policies: Box<[Arc<Policy>]>,
+    pub(crate) by_name: HashMap<Arc<str>, usize>,
+    /// The rules that have no routes and are not manual.
+    pub(crate) everywhere: Box<[usize]>,
+    pub(crate) routed: RouteTable,
+    pub(crate) proxies: Arc<Proxies>,
+    pub(crate) style: Arc<Style>,
+    source: RulesBuilder,
+}
+
+impl Rules {
+    /// Starts an empty set.
+    pub fn builder() -> RulesBuilder {
+        RulesBuilder::default()
+    }
+
+    /// Reads the text of a rules file.
+    ///
+    /// ```
+    /// let rules = tidegate::Rules::from_toml(r#"
+    ///     [rules.api]
+    ///     limit = 100
+    ///     window = "1m"
+    /// "#)?;
+    /// # Ok::<(), tidegate::ConfigError>(())
+    /// ```
+    pub fn from_toml(text: &str) -> Result<Self, ConfigError> {
+        let table = text.parse().map_err(|error| ConfigError::new("rules file", error))?;
+        file::read(table)?.build()
+    }
+
+    /// Reads a rules file, which must be UTF-8.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
+        let path = path.as_ref();
+        let text = std::fs::read_to_string(path).map_err(|error| {
+            ConfigError::new("rules file", format!("cannot read {}: {error}", path.display()))
+        })?;
+        Self::from_toml(&text)
+    }
+
+    /// Opens the rules again, to add the closures that a file cannot hold.
+    pub fn into_builder(self) -> RulesBuilder {
+        self.0.source.clone()
+    }
+}
+
+impl<'de> serde::Deserialize<'de> for Rules {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let table = toml::Table::deserialize(deserializer)?;
+        file::read(table).and_then(RulesBuilder::build).map_err(serde::de::Error::custom)
+    }
+}
+
+impl fmt::Debug for Rules {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_map().entries(self.0.policies.iter().map(|rule| (&rule.name, rule.quota))).finish()
+    }
+}
+
+/// Collects rules and settings. Nothing is validated before [`RulesBuilder::build`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct RulesBuilder {
+    rules: Vec<(String, Rule)>,
+    trusted_proxies: Vec<String>,
+    client_ip_header: Option<String>,
+    headers: Option<Vec<HeaderStyle>>,
+    body: BodyStyle,
+    adjusted_in_vain: Option<String>,
+}
+
+impl RulesBuilder {
+    /// Adds a rule. Its name is 1 to 64 printable ASCII characters, without `"` or `\`.
+    pub fn rule(mut self, name: impl Into<String>, rule: Rule) -> Self {
+        self.rules.push((name.into(), rule));
+        self
+    }
+
+    /// Changes a rule that is already there, such as one read from a file.
+    pub fn adjust(mut self, name: &str, change: impl FnOnce(Rule) -> Rule) -> Self {
+        match self.rules.iter_mut().find(|(known, _)| known == name) {
+            Some((_, rule)) => *rule = change(rule.clone()),
+            None => self.adjusted_in_vain = Some(name.to_owned()),
+        }
+        self
+    }
+
+    /// The peers whose forwarding header counts; see
+    /// [`RateLimitLayer::trusted_proxies`](crate::RateLimitLayer::trusted_proxies).
+    pub fn trusted_proxies(mut self, ranges: impl IntoIterator<Item: AsRef<str>>) -> Self {
+        self.trusted_proxies = ranges.into_iter().map(|range| range.as_ref().to_owned()).collect();
+        self
+    }
+
+    /// The header in which trusted proxies name the client: `x-forwarded-for` (the default),
+    /// `forwarded`, or any header that holds one address, such as `cf-connecting-ip`.
+    pub fn client_ip_header(mut self, name: impl Into<String>) -> Self {
+        self.client_ip_header = Some(name.into());
+        self
+    }
+
+    /// The rate-limit headers to send. The default is [`HeaderStyle::XRateLimit`]. With none, a
+    /// refusal still has `Retry-After`.
+    pub fn headers(mut self, styles: impl IntoIterator<Item = HeaderStyle>) -> Self {
+        self.headers = Some(styles.into_iter().collect());
+        self
+    }
+
+    /// The body of a refusal. The default is [`BodyStyle::JSON`].
+    pub fn body(mut self, style: BodyStyle) -> Self {
+        self.body = style;
+        self
+    }
+
+    /// Validates everything. An error names the rule, the field and what is accepted.
+    pub fn build(self) -> Result<Rules, ConfigError> {
+        if let Some(name) = &self.adjusted_in_vain {
+            return Err(ConfigError::new("adjust", "no rule has this name").in_rule(name));
+        }
+        if self.rules.is_empty() {
+            let reason = "there are none, so nothing would be limited; a file needs a [rules.NAME] table";
+            return Err(ConfigError::new("rules", reason));
+        }
+        let style = Arc::new(Style::new(self.headers.as_deref(), self.body.clone())?);
+        let proxies = Proxies::new(self.client_ip_header.as_deref())?;
+        let proxies = Arc::new(proxies.trusting(&self.trusted_proxies)?);
+
+        let mut policies = Vec::new();
+        let mut by_name = HashMap::default();
+        let mut everywhere = Vec::new();
+        let mut routed = RouteTable::new(Spelling::Any);
+        for (index, (name, rule)) in self.rules.iter().enumerate() {
+            let in_rule = |error: ConfigError| error.in_rule(name);
+            let policy = Policy::new(name, rule, &style).map_err(in_rule)?;
+            if by_name.insert(policy.name.clone(), index).is_some() {
+                return Err(in_rule(ConfigError::new("name", "two rules have this name")));
+            }
+            routed.add_all("routes", &rule.routes, index).map_err(in_rule)?;
+            if rule.routes.is_empty() && !rule.manual {
+                everywhere.push(index);
+            }
+            policies.push(Arc::new(policy));
+        }
+        let (policies, everywhere) = (policies.into(), everywhere.into());
+        let set = RuleSet { policies, by_name, everywhere, routed, proxies, style, source: self };
+        Ok(Rules(Arc::new(set)))
+    }
+}

@@ -1,0 +1,279 @@
+//! Route patterns.
+//!
+//! A router picks one route and rejects overlaps. Here every matching pattern counts, so this is
+//! a tree of segments that is walked along all its matching branches at once. The time depends on
+//! the path and on the patterns that match, not on those that do not.
+
+use std::{borrow::Cow, sync::Arc};
+
+use foldhash::HashMap;
+use http::{Method, request::Parts};
+use percent_encoding::percent_decode;
+use smallvec::SmallVec;
+use tidegate_core::ConfigError;
+
+/// An unknown method is far more likely a typing mistake, and would never match.
+const METHODS: [&str; 19] = [
+    "GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "TRACE", "QUERY",
+    "PROPFIND", "PROPPATCH", "MKCOL", "COPY", "MOVE", "LOCK", "UNLOCK", "REPORT", "PURGE",
+];
+
+/// Which spellings of a path match a pattern.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Spelling {
+    /// For limits: any that some router or file server would take for it, such as `//login/`,
+    /// `/%6Cogin` and `/a/../login`.
+    Any,
+    /// For exemptions: only the path as written.
+    Exact,
+}
+
+pub(crate) struct RouteTable {
+    spelling: Spelling,
+    /// The root is first. Empty while there are no patterns.
+    nodes: Vec<Node>,
+}
+
+#[derive(Default)]
+struct Node {
+    literals: HashMap<Box<[u8]>, u32>,
+    parameters: Vec<(Parameter, u32)>,
+    /// The patterns that end here.
+    here: Vec<Route>,
+    /// Those that take any longer path: `/{*rest}`, and `/*`, which is also in `here`.
+    below: Vec<Route>,
+}
+
+#[derive(PartialEq)]
+struct Parameter {
+    prefix: Vec<u8>,
+    suffix: Vec<u8>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Route {
+    pub(crate) rule: usize,
+    /// The pattern without its method.
+    pub(crate) path: Arc<str>,
+    method: Option<Method>,
+}
+
+enum Segment {
+    Literal(Vec<u8>),
+    Parameter(Parameter),
+    Rest { may_be_empty: bool },
+}
+
+/// The path that the client asked for, even inside a nested router.
+fn whole_path(request: &Parts) -> &[u8] {
+    #[cfg(feature = "axum")]
+    if let Some(original) = request.extensions.get::<axum::extract::OriginalUri>() {
+        return original.path().as_bytes();
+    }
+    request.uri.path().as_bytes()
+}
+
+fn segments(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+    path.strip_prefix(b"/").unwrap_or(path).split(|&byte| byte == b'/')
+}
+
+/// The path as a file server reads it, if decoding and `..` give it other segments.
+fn resolved(path: &[u8]) -> Option<Vec<Vec<u8>>> {
+    let decoded: Cow<'_, [u8]> = percent_decode(path).into();
+    let has_parent = segments(&decoded).any(|segment| segment == b"..");
+    if !has_parent && segments(&decoded).count() == segments(path).count() {
+        return None;
+    }
+    let mut kept = Vec::new();
+    for segment in segments(&decoded) {
+        match segment {
+            b"" | b"." => {}
+            b".." => drop(kept.pop()),
+            _ => kept.push(segment.to_vec()),
+        }
+    }
+    Some(kept)
+}
+
+impl RouteTable {
+    pub(crate) fn new(spelling: Spelling) -> Self {
+        Self { spelling, nodes: Vec::new() }
+    }
+
+    pub(crate) fn add_all(&mut self, field: &str, patterns: &[String], rule: usize) -> Result<(), ConfigError> {
+        patterns.iter().try_for_each(|pattern| {
+            let added = self.add(pattern, rule);
+            added.map_err(|reason| ConfigError::new(field, format!("{pattern:?} {reason}")))
+        })
+    }
+
+    fn add(&mut self, pattern: &str, rule: usize) -> Result<(), String> {
+        let (method, path) = split_method(pattern)?;
+        let route = Route { rule, path: path.into(), method };
+        if self.nodes.is_empty() {
+            self.nodes.push(Node::default());
+        }
+        let mut at = 0;
+        let mut texts = path[1..].split('/').peekable();
+        while let Some(text) = texts.next() {
+            let fresh = self.nodes.len() as u32;
+            let node = &mut self.nodes[at];
+            let next = match parse_segment(text, self.spelling)? {
+                Segment::Literal(text) if text.is_empty() && self.spelling == Spelling::Any => continue,
+                Segment::Literal(text) => *node.literals.entry(text.into()).or_insert(fresh),
+                Segment::Parameter(parameter) => {
+                    let known = node.parameters.iter().find(|(known, _)| *known == parameter);
+                    known.map(|(_, next)| *next).unwrap_or_else(|| {
+                        node.parameters.push((parameter, fresh));
+                        fresh
+                    })
+                }
+                Segment::Rest { .. } if texts.peek().is_some() => {
+                    return Err("has a wildcard before its end; write {name} for one segment".into());
+                }
+                Segment::Rest { may_be_empty } => {
+                    node.here.extend(may_be_empty.then(|| route.clone()));
+                    node.below.push(route);
+                    return Ok(());
+                }
+            };
+            if next == fresh {
+                self.nodes.push(Node::default());
+            }
+            at = next as usize;
+        }
+        self.nodes[at].here.push(route);
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn matches_any(&self, request: &Parts) -> bool {
+        let mut found = false;
+        self.for_each_match(request, |_| found = true);
+        found
+    }
+
+    /// Calls `found` with every route that matches, perhaps more than once.
+    #[inline]
+    pub(crate) fn for_each_match<'a>(&'a self, request: &Parts, mut found: impl FnMut(&'a Route)) {
+        if !self.nodes.is_empty() {
+            self.search(request, &mut found);
+        }
+    }
+
+    fn search<'a>(&'a self, request: &Parts, found: &mut dyn FnMut(&'a Route)) {
+        let mut report = |routes: &'a [Route]| {
+            routes.iter().filter(|route| route.allows(&request.method)).for_each(&mut *found);
+        };
+        let path = whole_path(request);
+        let is_plain = !path.iter().any(|byte| matches!(byte, b'%' | b'.'));
+        let resolved = if is_plain { None } else { resolved(path) };
+        if self.spelling == Spelling::Exact && resolved.is_some() {
+            return;
+        }
+        if is_plain || self.spelling == Spelling::Exact {
+            self.walk(segments(path), &mut report);
+        } else {
+            self.walk(segments(path).map(|raw| Cow::from(percent_decode(raw))), &mut report);
+        }
+        if let Some(resolved) = resolved {
+            self.walk(resolved.iter(), &mut report);
+        }
+    }
+
+    fn walk<'a>(&'a self, path: impl Iterator<Item: AsRef<[u8]>>, report: &mut impl FnMut(&'a [Route])) {
+        let (mut reached, mut next) = (SmallVec::<[u32; 8]>::from_elem(0, 1), SmallVec::new());
+        let mut path = path.peekable();
+        while let Some(segment) = path.next() {
+            let segment = segment.as_ref();
+            let is_trailing_slash = segment.is_empty() && path.peek().is_none();
+            let may_skip = self.spelling == Spelling::Any && matches!(segment, b"" | b".");
+            for &at in &reached {
+                let node = &self.nodes[at as usize];
+                next.extend(node.literals.get(segment).copied());
+                next.extend(may_skip.then_some(at));
+                if !is_trailing_slash {
+                    report(&node.below);
+                    let taken = node.parameters.iter().filter(|(parameter, _)| parameter.takes(segment));
+                    next.extend(taken.map(|(_, child)| *child));
+                }
+            }
+            if next.is_empty() {
+                return;
+            }
+            if may_skip {
+                next.sort_unstable();
+                next.dedup();
+            }
+            std::mem::swap(&mut reached, &mut next);
+            next.clear();
+        }
+        reached.iter().for_each(|&at| report(&self.nodes[at as usize].here));
+    }
+}
+
+impl Route {
+    fn allows(&self, method: &Method) -> bool {
+        let covers = |own: &Method| own == method || (own == Method::GET && method == Method::HEAD);
+        self.method.as_ref().is_none_or(covers)
+    }
+}
+
+impl Parameter {
+    fn takes(&self, segment: &[u8]) -> bool {
+        segment.strip_prefix(&*self.prefix).is_some_and(|rest| rest.ends_with(&self.suffix))
+    }
+}
+
+fn split_method(pattern: &str) -> Result<(Option<Method>, &str), String> {
+    let (method, path) = match pattern.split_whitespace().collect::<Vec<_>>()[..] {
+        [path] if path.starts_with('/') => (None, path),
+        [method, path] if path.starts_with('/') => (Some(method.to_ascii_uppercase()), path),
+        _ => return Err(r#"is not "/path" or "METHOD /path""#.into()),
+    };
+    if path.contains(['?', '#']) {
+        return Err("has a query or a fragment, and routes match only the path".into());
+    }
+    let known = |name: String| {
+        let method = Method::try_from(&*name).ok().filter(|_| METHODS.contains(&&*name));
+        method.ok_or_else(|| format!("has an unknown method; accepted: {}", METHODS.join(", ")))
+    };
+    Ok((method.map(known).transpose()?, path))
+}
+
+fn parse_segment(text: &str, spelling: Spelling) -> Result<Segment, String> {
+    if text == "*" {
+        return Ok(Segment::Rest { may_be_empty: true });
+    } else if let Some(name) = text.strip_prefix(':') {
+        return Err(format!("has a parameter in the old syntax; write {{{}}}", name.escape_debug()));
+    }
+    let (mut literals, mut name) = (vec![String::new()], String::new());
+    let mut chars = text.chars().peekable();
+    while let Some(c) = chars.next() {
+        let last = literals.len() - 1;
+        match c {
+            '{' | '}' if chars.next_if_eq(&c).is_some() => literals[last].push(c),
+            '{' if last == 0 => {
+                name = std::iter::from_fn(|| chars.next_if(|c| !matches!(c, '{' | '}'))).collect();
+                if chars.next() != Some('}') || name.trim_start_matches('*').is_empty() {
+                    return Err("has a parameter that is not {name} or {*name}".into());
+                }
+                literals.push(String::new());
+            }
+            '{' | '}' => return Err("has a stray brace, or two parameters in one segment".into()),
+            '*' => return Err("has a * inside a segment; write /* or /{*name} at the end".into()),
+            _ => literals[last].push(c),
+        }
+    }
+    let mut literals = literals.into_iter().map(|text| match spelling {
+        Spelling::Any => percent_decode(text.as_bytes()).collect(),
+        Spelling::Exact => text.into_bytes(),
+    });
+    let prefix = literals.next().unwrap_or_default();
+    match literals.next() {
+        None => Ok(Segment::Literal(prefix)),
+        Some(suffix) if !name.starts_with('*') => Ok(Segment::Parameter(Parameter { prefix, suffix })),
+        Some(suffix) if prefix.is_empty() && suffix.is_empty() => Ok(Segment::Rest { may_be_empty: false }),
+        Some(_) => Err("has a wildcard that is not a whole segment".into()),
+    }
+}

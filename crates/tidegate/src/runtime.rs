@@ -1,0 +1,63 @@
+//! Real time and background work: Tokio's, or JavaScript's where there is no Tokio.
+
+#[cfg(all(target_arch = "wasm32", target_os = "unknown"))]
+pub(crate) use javascript::*;
+#[cfg(not(all(target_arch = "wasm32", target_os = "unknown")))]
+pub(crate) use native::*;
+
+#[cfg(not(all(target_arch = "wasm32", target_os = "unknown")))]
+mod native {
+    use std::time::Duration;
+
+    pub(crate) use tokio::time::{Instant, sleep};
+
+    pub(crate) const CAN_SPAWN: bool = true;
+
+    pub(crate) async fn within<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
+        tokio::time::timeout(limit, work).await.ok()
+    }
+
+    /// Does nothing once the runtime is gone, since it may be called from a `Drop`.
+    pub(crate) fn spawn(work: impl Future<Output = ()> + Send + 'static) {
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            runtime.spawn(work);
+        }
+    }
+}
+
+#[cfg(all(target_arch = "wasm32", target_os = "unknown"))]
+mod javascript {
+    use std::{pin::pin, time::Duration};
+
+    use futures_util::future::{Either, select};
+    use tidegate_core::{Clock, SystemClock};
+
+    /// A serverless platform ends a request's work with its response.
+    pub(crate) const CAN_SPAWN: bool = false;
+
+    #[derive(Clone, Copy)]
+    pub(crate) struct Instant(Duration);
+
+    impl Instant {
+        pub(crate) fn now() -> Self {
+            Self(SystemClock.now())
+        }
+
+        pub(crate) fn elapsed(&self) -> Duration {
+            SystemClock.now().saturating_sub(self.0)
+        }
+    }
+
+    pub(crate) async fn sleep(span: Duration) {
+        SystemClock.sleep_until(SystemClock.now().saturating_add(span)).await;
+    }
+
+    pub(crate) async fn within<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
+        match select(pin!(work), pin!(sleep(limit))).await {
+            Either::Left((output, _)) => Some(output),
+            Either::Right(_) => None,
+        }
+    }
+
+    pub(crate) fn spawn(_: impl Future<Output = ()> + Send + 'static) {}
+}

@@ -1,0 +1,116 @@
+//! `tracing` events and `metrics`. A client's key is never a field or a label.
+
+use tidegate_memory::Table;
+
+use crate::{limiter::Source, rules::Policy, runtime::Instant};
+
+/// What became of a request under one rule.
+#[derive(Clone, Copy)]
+pub(crate) enum Verdict {
+    Allowed,
+    Refused,
+    ShadowRefused,
+    /// A 503.
+    Unavailable,
+}
+
+/// One rule's instruments.
+#[derive(Default)]
+pub(crate) struct RuleTelemetry {
+    #[cfg(feature = "metrics")]
+    meters: meters::RuleMeters,
+}
+
+#[cfg_attr(not(feature = "metrics"), expect(unused_variables))]
+impl RuleTelemetry {
+    #[inline]
+    pub(crate) fn decided(&self, policy: &Policy, verdict: Verdict, source: Source, table: &Table) {
+        let rule = &*policy.name;
+        let degraded = matches!(source, Source::Fallback | Source::Uncounted);
+        match verdict {
+            Verdict::Allowed => tracing::trace!(target: "tidegate", rule, degraded, "allowed"),
+            Verdict::Refused => tracing::debug!(target: "tidegate", rule, degraded, "refused"),
+            Verdict::ShadowRefused => {
+                tracing::info!(target: "tidegate", rule, degraded, "a shadow rule would have refused");
+            }
+            Verdict::Unavailable => tracing::debug!(target: "tidegate", rule, "could not decide"),
+        }
+        #[cfg(feature = "metrics")]
+        self.meters.record(rule, verdict, degraded, table);
+    }
+}
+
+/// The instruments of a remote store.
+#[derive(Default)]
+pub(crate) struct StoreTelemetry {
+    #[cfg(feature = "metrics")]
+    latency: std::sync::OnceLock<metrics::Histogram>,
+}
+
+#[cfg_attr(not(feature = "metrics"), expect(unused_variables))]
+impl StoreTelemetry {
+    #[inline]
+    pub(crate) fn start(&self) -> Option<Instant> {
+        cfg!(feature = "metrics").then(Instant::now)
+    }
+
+    #[inline]
+    pub(crate) fn called(&self, started: Option<Instant>, failed: bool) {
+        #[cfg(feature = "metrics")]
+        if let Some(started) = started {
+            let register = || {
+                metrics::gauge!("tidegate_breaker_open").increment(0);
+                metrics::histogram!("tidegate_store_seconds")
+            };
+            self.latency.get_or_init(register).record(started.elapsed());
+            if failed {
+                metrics::counter!("tidegate_store_errors_total").increment(1);
+            }
+        }
+    }
+
+    pub(crate) fn breaker_moved(&self, is_open: bool) {
+        #[cfg(feature = "metrics")]
+        metrics::gauge!("tidegate_breaker_open").set(u8::from(is_open));
+    }
+}
+
+/// Instruments are registered at first use, so the recorder may be installed after the limiter
+/// is built.
+#[cfg(feature = "metrics")]
+mod meters {
+    use std::sync::OnceLock;
+
+    use metrics::{Counter, Gauge, counter, gauge};
+
+    use super::{Table, Verdict};
+
+    const OUTCOMES: [&str; 4] = ["allowed", "refused", "shadow_refused", "unavailable"];
+
+    #[derive(Default)]
+    pub(super) struct RuleMeters {
+        decisions: [[OnceLock<Counter>; 2]; OUTCOMES.len()],
+        table: OnceLock<(Gauge, Counter)>,
+    }
+
+    impl RuleMeters {
+        #[inline]
+        pub(super) fn record(&self, rule: &str, verdict: Verdict, degraded: bool, table: &Table) {
+            let decisions = self.decisions[verdict as usize][usize::from(degraded)].get_or_init(|| {
+                counter!(
+                    "tidegate_decisions_total",
+                    "rule" => rule.to_owned(),
+                    "outcome" => OUTCOMES[verdict as usize],
+                    "degraded" => degraded.to_string(),
+                )
+            });
+            decisions.increment(1);
+            let (keys, evictions) = self.table.get_or_init(|| {
+                let labels = [("rule", rule.to_owned())];
+                (gauge!("tidegate_table_keys", &labels), counter!("tidegate_evictions_total", &labels))
+            });
+            keys.set(table.key_count() as f64);
+            evictions.absolute(table.evictions());
+        }
+    }
+}
