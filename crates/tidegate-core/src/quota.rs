@@ -169,7 +169,8 @@ impl Quota {
             return Err(ConfigError::new(field, reason));
         };
         if self.scaled(capacity.into()) > u128::from(MAX_DRAIN) * u128::from(self.limit.get()) {
-            let reason = format!("a bucket of {capacity} would not fill within 10 years at this rate");
+            let reason =
+                format!("a bucket of {capacity} would not fill within 10 years at this rate");
             return Err(ConfigError::new(field, reason));
         }
         Ok(Self { capacity, ..self })

@@ -29,7 +29,7 @@ pub struct Reading {
 pub enum Usage {
     /// Under any algorithm but the sliding log.
     Counter(Counter),
-    /// Under the sliding log.
+    /// Under the sliding log, or from a store that works a rule's numbers out itself.
     Log(LogSummary),
 }
 

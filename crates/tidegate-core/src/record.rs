@@ -111,7 +111,9 @@ impl Record {
         match charged.saturating_sub(*actual) {
             // The excess is spent now: in a window that has passed it would cost nothing.
             0 => self.add(quota, actual - charged, now, 0),
-            refund if quota.algorithm == Algorithm::SlidingLog => self.log.refund(refund, stamp, now),
+            refund if quota.algorithm == Algorithm::SlidingLog => {
+                self.log.refund(refund, stamp, now)
+            }
             refund => self.counter = self.counter.refund(quota, refund, charged, stamp, now),
         }
     }

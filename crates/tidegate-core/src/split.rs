@@ -35,7 +35,10 @@ where
         let Ok(readings) = reply.map_err(|error| failure = Some(error)) else { continue };
         let start = answered.len();
         answered.extend(part.iter().copied().zip(readings));
-        if answered[start..].iter().all(|(index, reading)| reading.ok || call.items[*index].ask.shadow) {
+        if answered[start..]
+            .iter()
+            .all(|(index, reading)| reading.ok || call.items[*index].ask.shadow)
+        {
             charged.extend((start..answered.len()).filter(|&at| answered[at].1.ok));
         } else {
             admitted = false;

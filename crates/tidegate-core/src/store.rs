@@ -93,7 +93,7 @@ impl Call {
 }
 
 /// What a [`Call`] does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub enum Op {
     /// Charges every item if all that are not shadows have room, and otherwise none.

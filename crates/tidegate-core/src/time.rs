@@ -33,7 +33,8 @@ impl IntoDuration for Duration {
 
 impl IntoDuration for &str {
     fn into_duration(self) -> Result<Duration, String> {
-        const ACCEPTED: &str = r#"write a number and a unit, such as "500ms", "90s", "15 min", "1h 30m" or "1 day""#;
+        const ACCEPTED: &str =
+            r#"write a number and a unit, such as "500ms", "90s", "15 min", "1h 30m" or "1 day""#;
         // A word is cut at its first digit, so "1h30M" yields both of its units.
         for unit in self.split(|c: char| !c.is_alphabetic()) {
             if unit == "M" {
@@ -67,11 +68,10 @@ impl IntoDuration for String {
 
 /// Reads a span of 1 ms to 366 days. An error names `field`.
 pub fn parse_window(field: &'static str, span: impl IntoDuration) -> Result<Micros, ConfigError> {
-    let span = span
-        .into_duration()
-        .map_err(|reason| ConfigError::new(field, reason))?;
+    let span = span.into_duration().map_err(|reason| ConfigError::new(field, reason))?;
     if !(1_000..=366 * DAY).contains(&micros(span)) || span.subsec_nanos() % 1_000 != 0 {
-        let reason = format!("{span:?} is not a whole number of microseconds from 1 ms to 366 days");
+        let reason =
+            format!("{span:?} is not a whole number of microseconds from 1 ms to 366 days");
         return Err(ConfigError::new(field, reason));
     }
     Ok(micros(span))

@@ -39,7 +39,9 @@ struct OwnLine(AtomicU128);
 
 #[inline(always)]
 fn pack(counter: Counter) -> u128 {
-    u128::from(counter.spent_at) | u128::from(counter.first) << 64 | u128::from(counter.second) << 96
+    u128::from(counter.spent_at)
+        | u128::from(counter.first) << 64
+        | u128::from(counter.second) << 96
 }
 
 #[inline(always)]
@@ -104,7 +106,8 @@ impl GlobalLimiter {
         loop {
             let Some(charged) = unpack(seen).try_charge(&self.quota, cost, now) else {
                 if is_fresh {
-                    return Reading::of_counter(unpack(seen), false, now).outcome(&self.quota, cost);
+                    return Reading::of_counter(unpack(seen), false, now)
+                        .outcome(&self.quota, cost);
                 }
                 // Another thread may have charged at a later time than the one read here.
                 (now, is_fresh) = (self.time.now(), true);

@@ -2,7 +2,9 @@
 
 use std::{borrow::Borrow, fmt, hash::Hash, marker::PhantomData, time::Duration};
 
-use tidegate_core::{Ask, CheckError, Clock, Op, Outcome, Quota, Reading, TimeSource, Waiters, micros};
+use tidegate_core::{
+    Ask, CheckError, Clock, Op, Outcome, Quota, Reading, TimeSource, Waiters, micros,
+};
 
 use crate::{Bounds, Entry, Table, Wait, WhenFull, wait::Waitable};
 
@@ -183,8 +185,9 @@ impl<K> KeyedLimiterBuilder<K> {
         self
     }
 
-    /// Keeps a key for this long after it has nothing in use, so that regular clients are not
-    /// dropped and added again. The default is 0. A key with anything in use is never idle.
+    /// Keeps a key for this long after it has nothing in use, unless the table is full. By
+    /// default a prune drops it at once, and checks drop it after 5 s. A key with anything in use
+    /// is never idle.
     pub fn idle_timeout(mut self, timeout: Duration) -> Self {
         self.bounds.idle_timeout = micros(timeout);
         self

@@ -4,6 +4,8 @@ mod decision;
 mod error;
 mod http;
 mod limiter;
+#[cfg(feature = "pacing")]
+pub mod pacing;
 mod remote;
 mod rules;
 mod runtime;
@@ -13,6 +15,8 @@ pub use decision::Decision;
 pub use error::{Error, ErrorKind};
 pub use limiter::{Limiter, LimiterBuilder, Query, Receipt};
 pub use rules::{Identity, KeyBy, OnStoreError, Rule, Rules, RulesBuilder};
+#[cfg(feature = "cloudflare")]
+pub use tidegate_cloudflare::{DurableObjectStore, RateLimitObject};
 pub use tidegate_core::{
     Algorithm, CheckError, Clock, ConfigError, IntoDuration, Key, ManualClock, Outcome, Quota,
     SystemClock, ToKey,
@@ -20,12 +24,16 @@ pub use tidegate_core::{
 pub use tidegate_memory::{
     GlobalLimiter, KeyedLimiter, KeyedLimiterBuilder, MemoryStore, Wait, WhenFull,
 };
+#[cfg(feature = "redis")]
+pub use tidegate_redis::RedisStore;
+#[cfg(feature = "vercel-kv")]
+pub use tidegate_vercel_kv::VercelKvStore;
 
-#[cfg(feature = "axum")]
-pub use crate::http::{ClientIp, Guard, Receipts};
 pub use crate::http::{
     BodyStyle, HeaderStyle, RateLimit, RateLimitLayer, ResponseBody, ResponseFuture,
 };
+#[cfg(feature = "axum")]
+pub use crate::http::{ClientIp, Guard, Receipts};
 
 /// What it takes to write a store of your own. Start with [`Store`](store::Store).
 pub mod store {

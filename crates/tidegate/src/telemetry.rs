@@ -96,18 +96,22 @@ mod meters {
     impl RuleMeters {
         #[inline]
         pub(super) fn record(&self, rule: &str, verdict: Verdict, degraded: bool, table: &Table) {
-            let decisions = self.decisions[verdict as usize][usize::from(degraded)].get_or_init(|| {
-                counter!(
-                    "tidegate_decisions_total",
-                    "rule" => rule.to_owned(),
-                    "outcome" => OUTCOMES[verdict as usize],
-                    "degraded" => degraded.to_string(),
-                )
-            });
+            let decisions =
+                self.decisions[verdict as usize][usize::from(degraded)].get_or_init(|| {
+                    counter!(
+                        "tidegate_decisions_total",
+                        "rule" => rule.to_owned(),
+                        "outcome" => OUTCOMES[verdict as usize],
+                        "degraded" => degraded.to_string(),
+                    )
+                });
             decisions.increment(1);
             let (keys, evictions) = self.table.get_or_init(|| {
                 let labels = [("rule", rule.to_owned())];
-                (gauge!("tidegate_table_keys", &labels), counter!("tidegate_evictions_total", &labels))
+                (
+                    gauge!("tidegate_table_keys", &labels),
+                    counter!("tidegate_evictions_total", &labels),
+                )
             });
             keys.set(table.key_count() as f64);
             evictions.absolute(table.evictions());

@@ -31,7 +31,8 @@ pub(super) struct WallClock {
 }
 
 fn fine(duration: Duration) -> u64 {
-    (duration.as_nanos() * u128::from(MICROSECOND) / 1_000).min((MAX_TIME * MICROSECOND).into()) as u64
+    (duration.as_nanos() * u128::from(MICROSECOND) / 1_000).min((MAX_TIME * MICROSECOND).into())
+        as u64
 }
 
 impl WallClock {

@@ -49,7 +49,8 @@ pub(super) async fn compare(subject: &Subject<'_>, seed: u64, count: u32) -> Res
             items.push(item);
         }
         let compared = compare_sequence(subject, &mut rng, items, window).await;
-        compared.map_err(|failure| Failure(format!("seed {seed}, sequence {sequence}: {failure}")))?;
+        compared
+            .map_err(|failure| Failure(format!("seed {seed}, sequence {sequence}: {failure}")))?;
     }
     Ok(())
 }

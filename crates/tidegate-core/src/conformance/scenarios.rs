@@ -21,7 +21,12 @@ pub(super) async fn run(subject: &Subject<'_>) -> Result<(), Failure> {
 }
 
 /// How many of `count` charges, one after another, pass every rule.
-async fn passes(subject: &Subject<'_>, items: &[Item], count: u32, at: Micros) -> Result<u32, Failure> {
+async fn passes(
+    subject: &Subject<'_>,
+    items: &[Item],
+    count: u32,
+    at: Micros,
+) -> Result<u32, Failure> {
     let mut passed = 0;
     for _ in 0..count {
         let readings = subject.call(Op::Charge, items, Some(at)).await?;
@@ -101,7 +106,11 @@ async fn rules_with_different_keys_pass_or_fail_together(
                     items.reverse();
                 }
                 let passed = passes(subject, &items, sent, START).await?;
-                expect(passed, want, || format!("of {sent} from a user with 5 in an organisation with 10 under {algorithm}"))?;
+                expect(passed, want, || {
+                    format!(
+                        "of {sent} from a user with 5 in an organisation with 10 under {algorithm}"
+                    )
+                })?;
             }
         }
     }

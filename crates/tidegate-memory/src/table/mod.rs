@@ -49,7 +49,12 @@ pub struct Bounds {
 
 impl Default for Bounds {
     fn default() -> Self {
-        Self { max_keys: 1_000_000, when_full: WhenFull::Evict, initial_capacity: 0, idle_timeout: 0 }
+        Self {
+            max_keys: 1_000_000,
+            when_full: WhenFull::Evict,
+            initial_capacity: 0,
+            idle_timeout: 0,
+        }
     }
 }
 
@@ -163,7 +168,13 @@ impl Table {
     /// The short way for the common charge: a known key with a plain counter, and no penalty to
     /// start. `None` means that nothing was done and [`Table::run`] must decide.
     #[inline(always)]
-    pub fn try_charge(&self, id: u64, quota: &Quota, cost: u32, time: &TimeSource) -> Option<Reading> {
+    pub fn try_charge(
+        &self,
+        id: u64,
+        quota: &Quota,
+        cost: u32,
+        time: &TimeSource,
+    ) -> Option<Reading> {
         if cost == 0 || quota.algorithm() == tidegate_core::Algorithm::SlidingLog {
             return None;
         }

@@ -44,7 +44,11 @@ type Few<T> = SmallVec<[T; 4]>;
 
 impl Table {
     /// Runs `op` on `entries`, each of which must be in a different table.
-    pub fn run(op: Op, entries: &[Entry<'_>], clock: impl Fn() -> Micros) -> Result<Readings, CheckError> {
+    pub fn run(
+        op: Op,
+        entries: &[Entry<'_>],
+        clock: impl Fn() -> Micros,
+    ) -> Result<Readings, CheckError> {
         if let [entry] = entries {
             return entry.run(op, clock).map(|reading| Readings::from_elem(reading, 1));
         }
@@ -54,7 +58,8 @@ impl Table {
         let mut shortages: Few<Shortage> = Few::from_elem(Shortage::MakeRoom, entries.len());
         let asks: Few<Ask> = order.iter().map(|&index| entries[index].ask).collect();
         loop {
-            let mut held: Few<Held<'_>> = order.iter().map(|&index| entries[index].hold()).collect();
+            let mut held: Few<Held<'_>> =
+                order.iter().map(|&index| entries[index].hold()).collect();
             let now = clock();
             let at = held.iter().fold(now, |at, held| held.not_before(at));
             let mut records: Few<Record> = held.iter_mut().map(Held::lend).collect();
@@ -141,7 +146,14 @@ impl Held<'_> {
 
     /// Claims the room that `op` will need. A request that is refused needs none.
     #[inline(always)]
-    fn reserve(&mut self, op: Op, admitted: bool, record: &Record, shortage: Shortage, now: Micros) -> bool {
+    fn reserve(
+        &mut self,
+        op: Op,
+        admitted: bool,
+        record: &Record,
+        shortage: Shortage,
+        now: Micros,
+    ) -> bool {
         let Entry { table, ask, .. } = self.entry;
         let added = match op {
             Op::Charge if admitted => ask.cost,

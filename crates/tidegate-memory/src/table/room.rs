@@ -11,6 +11,9 @@ use super::{
 
 /// One shard is swept this often, by whichever call comes next.
 const SWEEP_INTERVAL: Micros = 100_000;
+/// A client far below its limit is spent between its requests. Dropping it at once would make
+/// each of them an insertion.
+const LEAST_IDLE: Micros = 5_000_000;
 /// How many waiting keys an eviction passes over before it takes one of them.
 const PATIENCE: usize = 256;
 
@@ -121,14 +124,14 @@ impl Table {
         self.bounds.initial_capacity.div_ceil(self.shards.len())
     }
 
-    /// State spent by this time has been idle long enough to drop.
+    /// State spent by this time has been idle long enough to drop unasked.
     #[inline]
     pub(super) fn cutoff(&self, now: Micros) -> Micros {
-        now.saturating_sub(self.bounds.idle_timeout)
+        now.saturating_sub(self.bounds.idle_timeout.max(LEAST_IDLE))
     }
 
-    fn sweep_shard(&self, index: usize, now: Micros) -> usize {
-        let freed = self.lock(index as u64).sweep(self.cutoff(now), self.reserved_per_shard());
+    fn sweep_shard(&self, index: usize, cutoff: Micros) -> usize {
+        let freed = self.lock(index as u64).sweep(cutoff, self.reserved_per_shard());
         self.release(freed);
         freed.keys
     }
@@ -139,15 +142,20 @@ impl Table {
     pub(super) fn sweep_if_due(&self, now: Micros) {
         let round = SWEEP_INTERVAL * self.shards.len() as u64;
         let advance = |due: Micros| {
-            (now >= due).then(|| due.max((now + SWEEP_INTERVAL).saturating_sub(round)) + SWEEP_INTERVAL)
+            (now >= due)
+                .then(|| due.max((now + SWEEP_INTERVAL).saturating_sub(round)) + SWEEP_INTERVAL)
         };
         if self.next_sweep_at.fetch_update(Relaxed, Relaxed, advance).is_ok() {
-            self.sweep_shard(self.counts.0.next_shard_to_sweep.fetch_add(1, Relaxed), now);
+            self.sweep_shard(
+                self.counts.0.next_shard_to_sweep.fetch_add(1, Relaxed),
+                self.cutoff(now),
+            );
         }
     }
 
     /// Drops all spent state, one shard at a time, and returns the number of keys dropped.
     pub fn prune(&self, now: Micros) -> usize {
-        (0..self.shards.len()).map(|index| self.sweep_shard(index, now)).sum()
+        let cutoff = now.saturating_sub(self.bounds.idle_timeout);
+        (0..self.shards.len()).map(|index| self.sweep_shard(index, cutoff)).sum()
     }
 }

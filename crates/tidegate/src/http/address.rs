@@ -21,7 +21,8 @@ impl Ranges {
     pub(crate) fn parse(field: &str, texts: &[impl AsRef<str>]) -> Result<Self, ConfigError> {
         let parse = |text: &str| {
             let range = text.parse().or_else(|_| text.parse::<IpAddr>().map(IpNet::from));
-            let reason = || format!(r#"{text:?} is not an address or a range such as "10.0.0.0/8""#);
+            let reason =
+                || format!(r#"{text:?} is not an address or a range such as "10.0.0.0/8""#);
             let range: IpNet = range.map_err(|_| ConfigError::new(field, reason()))?;
             Ok(match (range.addr().to_canonical(), range.prefix_len().checked_sub(96)) {
                 (IpAddr::V4(mapped), Some(length)) => Ipv4Net::new_assert(mapped, length).into(),
@@ -50,7 +51,8 @@ pub(crate) struct Proxies {
 impl Proxies {
     pub(crate) fn new(header: Option<&str>) -> Result<Self, ConfigError> {
         let header = header.map_or(Ok(X_FORWARDED_FOR), |name| {
-            let invalid = |_| ConfigError::new("client_ip_header", format!("{name:?} is not a header name"));
+            let invalid =
+                |_| ConfigError::new("client_ip_header", format!("{name:?} is not a header name"));
             HeaderName::try_from(name.trim()).map_err(invalid)
         })?;
         let syntax = match header.as_str() {
@@ -59,15 +61,23 @@ impl Proxies {
             "cloudfront-viewer-address" => Syntax::AlwaysWithPort,
             _ => Syntax::Single,
         };
-        Ok(Self { trusted: Ranges::default(), on_platform: false, header, syntax, has_warned: false.into() })
+        Ok(Self {
+            trusted: Ranges::default(),
+            on_platform: false,
+            header,
+            syntax,
+            has_warned: false.into(),
+        })
     }
 
     /// The same header, believed from `peers`.
     pub(crate) fn trusting(&self, peers: &[impl AsRef<str>]) -> Result<Self, ConfigError> {
         let is_platform = |peer: &&str| peer.trim().eq_ignore_ascii_case("platform");
-        let (platform, ranges): (Vec<&str>, Vec<&str>) = peers.iter().map(AsRef::as_ref).partition(is_platform);
+        let (platform, ranges): (Vec<&str>, Vec<&str>) =
+            peers.iter().map(AsRef::as_ref).partition(is_platform);
         let trusted = Ranges::parse("trusted_proxies", &ranges)?;
-        let trusts_everyone = IpNet::aggregate(&trusted.0).iter().any(|range| range.prefix_len() == 0);
+        let trusts_everyone =
+            IpNet::aggregate(&trusted.0).iter().any(|range| range.prefix_len() == 0);
         if trusts_everyone && self.syntax.has_hops() {
             let reason = format!(
                 "trusting every address lets any client choose its own in {}; list your proxies' \
@@ -77,7 +87,13 @@ impl Proxies {
             return Err(ConfigError::new("trusted_proxies", reason));
         }
         let (header, syntax) = (self.header.clone(), self.syntax);
-        Ok(Self { trusted, on_platform: !platform.is_empty(), header, syntax, has_warned: false.into() })
+        Ok(Self {
+            trusted,
+            on_platform: !platform.is_empty(),
+            header,
+            syntax,
+            has_warned: false.into(),
+        })
     }
 
     #[inline]
@@ -107,7 +123,9 @@ impl Proxies {
         for line in headers.get_all(&self.header).iter().rev() {
             for hop in self.syntax.hops_from_right(line.as_bytes()) {
                 match hop {
-                    Some(hop) if self.syntax.has_hops() && self.trusted.contains(hop) => nearest = Some(hop),
+                    Some(hop) if self.syntax.has_hops() && self.trusted.contains(hop) => {
+                        nearest = Some(hop)
+                    }
                     _ => return hop.or(nearest),
                 }
             }
@@ -133,7 +151,8 @@ fn peer(extensions: &Extensions) -> Option<SocketAddr> {
     {
         use axum::extract::connect_info::{ConnectInfo, MockConnectInfo};
         let real = extensions.get::<ConnectInfo<SocketAddr>>().map(|info| info.0);
-        let peer = real.or_else(|| extensions.get::<MockConnectInfo<SocketAddr>>().map(|info| info.0));
+        let peer =
+            real.or_else(|| extensions.get::<MockConnectInfo<SocketAddr>>().map(|info| info.0));
         if peer.is_some() {
             return peer;
         }

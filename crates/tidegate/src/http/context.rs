@@ -41,7 +41,14 @@ impl Clone for Context {
 impl Context {
     #[inline]
     pub(super) fn new(gate: Arc<Gate>, address: Option<IpAddr>, outer: Option<Box<Self>>) -> Self {
-        Self { gate, address, charges: Charges::new(), answers: Answers::new(), outer, taken: Vec::new() }
+        Self {
+            gate,
+            address,
+            charges: Charges::new(),
+            answers: Answers::new(),
+            outer,
+            taken: Vec::new(),
+        }
     }
 
     /// This layer's context and those outside it, innermost first.
@@ -97,13 +104,18 @@ impl Context {
             return None;
         }
         self.taken.push(charge.rule);
-        Some(Receipt { limiter: self.gate.limiter.clone(), charge: charge.clone(), answer: self.answers[place] })
+        Some(Receipt {
+            limiter: self.gate.limiter.clone(),
+            charge: charge.clone(),
+            answer: self.answers[place],
+        })
     }
 
     /// The receipts that are left, of this layer and those outside it.
     #[cfg(feature = "axum")]
     pub(super) fn take_receipts(&mut self) -> Vec<Receipt> {
-        let mut receipts: Vec<_> = (0..self.answers.len()).filter_map(|at| self.take_receipt(at)).collect();
+        let mut receipts: Vec<_> =
+            (0..self.answers.len()).filter_map(|at| self.take_receipt(at)).collect();
         receipts.extend(self.outer.iter_mut().flat_map(|outer| outer.take_receipts()));
         receipts
     }

@@ -24,7 +24,9 @@ impl<S: Sync> FromRequestParts<S> for Decision {
 
     async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, Error> {
         let reason = "no rule applied to this request; take an `Option<Decision>`";
-        context(request, "Decision")?.decision().ok_or_else(|| ConfigError::new("Decision", reason).into())
+        context(request, "Decision")?
+            .decision()
+            .ok_or_else(|| ConfigError::new("Decision", reason).into())
     }
 }
 
@@ -69,7 +71,8 @@ pub struct Receipts(Vec<Receipt>);
 impl Receipts {
     /// The receipt of `rule`, if that rule charged this request and it was not taken before.
     pub fn take(&mut self, rule: &str) -> Option<Receipt> {
-        let is_of_rule = |receipt: &Receipt| &*receipt.limiter.0.policy(receipt.charge.rule).name == rule;
+        let is_of_rule =
+            |receipt: &Receipt| &*receipt.limiter.0.policy(receipt.charge.rule).name == rule;
         self.0.iter().position(is_of_rule).map(|place| self.0.remove(place))
     }
 }
@@ -105,7 +108,12 @@ impl Guard {
     }
 
     /// Charges `cost` to `key` under `rule`.
-    pub async fn check_key(&self, rule: &str, key: impl ToKey, cost: u32) -> Result<Decision, Error> {
+    pub async fn check_key(
+        &self,
+        rule: &str,
+        key: impl ToKey,
+        cost: u32,
+    ) -> Result<Decision, Error> {
         let query = self.context.gate.limiter.query(rule, key).cost(cost);
         query.limit().await.map_err(|error| self.addressed(error))
     }
@@ -116,7 +124,8 @@ impl Guard {
         if let Some(decision) = self.context.earlier_decision(rule) {
             return Ok(Some(decision));
         }
-        let mut draft = Draft::new(gate.clone(), &self.request, Some(Box::new(self.context.clone())));
+        let mut draft =
+            Draft::new(gate.clone(), &self.request, Some(Box::new(self.context.clone())));
         draft.add(gate, rule, None, &self.request)?;
         Ok(draft.charge().await?.own_decisions().next())
     }

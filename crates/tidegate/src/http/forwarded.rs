@@ -27,12 +27,18 @@ impl Syntax {
         split_from_right(line, b',', self == Self::Forwarded).map(move |entry| match self {
             Self::List | Self::Single => parse_node(entry),
             Self::Forwarded => parse_node(for_parameter(entry)?),
-            Self::AlwaysWithPort => parse_node(&entry[..entry.iter().rposition(|&byte| byte == b':')?]),
+            Self::AlwaysWithPort => {
+                parse_node(&entry[..entry.iter().rposition(|&byte| byte == b':')?])
+            }
         })
     }
 }
 
-fn split_from_right(text: &[u8], separator: u8, honours_quotes: bool) -> impl Iterator<Item = &[u8]> {
+fn split_from_right(
+    text: &[u8],
+    separator: u8,
+    honours_quotes: bool,
+) -> impl Iterator<Item = &[u8]> {
     let mut rest = Some(text);
     std::iter::from_fn(move || {
         let text = rest.take()?;
@@ -42,7 +48,8 @@ fn split_from_right(text: &[u8], separator: u8, honours_quotes: bool) -> impl It
                 rest = Some(&text[..at]);
                 return Some(text[at + 1..].trim_ascii());
             } else if byte == b'"' && honours_quotes {
-                let backslashes = text[..at].iter().rev().take_while(|&&byte| byte == b'\\').count();
+                let backslashes =
+                    text[..at].iter().rev().take_while(|&&byte| byte == b'\\').count();
                 is_quoted ^= backslashes % 2 == 0;
             }
         }
@@ -69,7 +76,8 @@ fn parse_node(node: &[u8]) -> Option<IpAddr> {
         return Some(address.to_canonical());
     }
     let is_port = |port: &str| port.starts_with('_') || port.parse::<u16>().is_ok();
-    let host = node.rsplit_once(':').filter(|(_, port)| is_port(port)).map_or(node, |(host, _)| host);
+    let host =
+        node.rsplit_once(':').filter(|(_, port)| is_port(port)).map_or(node, |(host, _)| host);
     match host.strip_prefix('[') {
         Some(v6) => v6.strip_suffix(']')?.parse::<Ipv6Addr>().ok().map(|v6| v6.to_canonical()),
         None => host.parse::<Ipv4Addr>().ok().map(IpAddr::V4),

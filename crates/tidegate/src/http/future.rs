@@ -63,7 +63,11 @@ struct Reported {
     is_refusal: bool,
 }
 
-pub(super) fn mark_reported(decision: Option<Decision>, is_refusal: bool, extensions: &mut Extensions) {
+pub(super) fn mark_reported(
+    decision: Option<Decision>,
+    is_refusal: bool,
+    extensions: &mut Extensions,
+) {
     if let Some(decision) = decision {
         extensions.insert(Reported { decision, is_refusal });
     }
@@ -76,11 +80,17 @@ impl<S: Service<Request<In>>, In> ResponseFuture<S, In> {
     }
 
     pub(super) fn refused(error: Error, request: &HeaderMap, is_nested: bool) -> Self {
-        Self { state: State::Refused { error: Some(error.for_caller(Caller::of(request))), is_nested } }
+        Self {
+            state: State::Refused { error: Some(error.for_caller(Caller::of(request))), is_nested },
+        }
     }
 
     #[inline]
-    pub(super) fn admitted(mut context: Context, service: &mut S, mut request: Request<In>) -> Self {
+    pub(super) fn admitted(
+        mut context: Context,
+        service: &mut S,
+        mut request: Request<In>,
+    ) -> Self {
         let report = Report::new(&mut context);
         request.extensions_mut().insert(context);
         Self { state: State::Running { response: service.call(request), report } }
@@ -203,7 +213,11 @@ impl Report {
     fn write<B>(&mut self, response: &mut Response<B>) {
         let Some(own) = self.tightest.take() else { return };
         let Some(inner) = response.extensions().get::<Reported>().cloned() else {
-            write_headers(&own, self.nested_style.as_ref().unwrap_or(&own.policy.style), response.headers_mut());
+            write_headers(
+                &own,
+                self.nested_style.as_ref().unwrap_or(&own.policy.style),
+                response.headers_mut(),
+            );
             if self.nested_style.is_some() {
                 mark_reported(Some(own), false, response.extensions_mut());
             }

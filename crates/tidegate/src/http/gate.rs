@@ -79,12 +79,20 @@ impl Draft {
                 routed.push((route.rule, &route.path));
             }
         });
-        routed.into_iter().try_for_each(|(rule, path)| self.add_once(gate, rule, Some(path), request))
+        routed
+            .into_iter()
+            .try_for_each(|(rule, path)| self.add_once(gate, rule, Some(path), request))
     }
 
     /// Adds `rule`, unless an outer layer has already applied it to the same key.
     #[inline]
-    fn add_once(&mut self, gate: &Gate, rule: usize, route: Option<&str>, request: &Parts) -> Result<(), Error> {
+    fn add_once(
+        &mut self,
+        gate: &Gate,
+        rule: usize,
+        route: Option<&str>,
+        request: &Parts,
+    ) -> Result<(), Error> {
         if self.context.outer.is_some() && self.context.earlier_decision(rule).is_some() {
             return Ok(());
         }
@@ -93,7 +101,13 @@ impl Draft {
 
     /// Adds `rule`, unless it exempts the request.
     #[inline]
-    pub(super) fn add(&mut self, gate: &Gate, rule: usize, route: Option<&str>, request: &Parts) -> Result<(), Error> {
+    pub(super) fn add(
+        &mut self,
+        gate: &Gate,
+        rule: usize,
+        route: Option<&str>,
+        request: &Parts,
+    ) -> Result<(), Error> {
         let policy = gate.limiter.0.policy(rule);
         if policy.exempts_route(request) || policy.exempts_client(request, self.context.address) {
             return Ok(());
@@ -108,7 +122,12 @@ impl Draft {
     /// Adds `rule` for the caller of the status route, whose path and cost are not those of the
     /// requests that the rule counts.
     #[cfg(feature = "axum")]
-    pub(super) fn add_for_status(&mut self, gate: &Gate, rule: usize, request: &Parts) -> Result<(), Error> {
+    pub(super) fn add_for_status(
+        &mut self,
+        gate: &Gate,
+        rule: usize,
+        request: &Parts,
+    ) -> Result<(), Error> {
         let policy = gate.limiter.0.policy(rule);
         if policy.exempts_client(request, self.context.address) {
             return Ok(());
@@ -118,7 +137,14 @@ impl Draft {
     }
 
     #[inline]
-    fn add_at_cost(&mut self, gate: &Gate, rule: usize, cost: u32, route: Option<&str>, request: &Parts) -> Result<(), Error> {
+    fn add_at_cost(
+        &mut self,
+        gate: &Gate,
+        rule: usize,
+        cost: u32,
+        route: Option<&str>,
+        request: &Parts,
+    ) -> Result<(), Error> {
         let (policy, address) = (gate.limiter.0.policy(rule), self.context.address);
         let key = match (&policy.key, self.context.key_fn()) {
             (Some(parts), _) => find_key(parts, request, route, address),
@@ -174,7 +200,8 @@ impl Draft {
         if self.lookups.is_empty() {
             return Ok(());
         }
-        let (places, lookups): (Vec<_>, Vec<_>) = std::mem::take(&mut self.lookups).into_iter().unzip();
+        let (places, lookups): (Vec<_>, Vec<_>) =
+            std::mem::take(&mut self.lookups).into_iter().unzip();
         let Context { gate, charges, .. } = &mut self.context;
         for (place, found) in places.into_iter().zip(join_all(lookups).await).rev() {
             if !gate.complete(&mut charges[place], found)? {
@@ -193,7 +220,9 @@ impl Draft {
         if charges.iter().all(|charge| verdict(charge).is_ok()) {
             return Ok(Op::Charge);
         }
-        if let Some(mut charge) = charges.iter().find(|c| !c.ask.shadow && verdict(c).is_err()).cloned() {
+        if let Some(mut charge) =
+            charges.iter().find(|c| !c.ask.shadow && verdict(c).is_err()).cloned()
+        {
             let error = verdict(&charge);
             charge.ask.cost = 0;
             *charges = Charges::from_buf([charge]);
@@ -219,7 +248,11 @@ impl Draft {
                 impossible.into()
             }
         };
-        Err(context.own_decisions().reduce(Decision::tighter).into_iter().fold(error, Error::with_decision))
+        Err(context
+            .own_decisions()
+            .reduce(Decision::tighter)
+            .into_iter()
+            .fold(error, Error::with_decision))
     }
 }
 
@@ -231,7 +264,8 @@ impl Gate {
 
     /// Whether this layer was told to trust proxies, other than by the rules that `outer` shares.
     fn has_own_proxies(&self, outer: &Context) -> bool {
-        self.proxies.trusts_anyone() && !Arc::ptr_eq(&self.proxies, &outer.gate.limiter.0.rules.0.proxies)
+        self.proxies.trusts_anyone()
+            && !Arc::ptr_eq(&self.proxies, &outer.gate.limiter.0.rules.0.proxies)
     }
 
     /// Fills in a charge's key and quota. `false` means that it is a shadow with no key.
@@ -263,7 +297,12 @@ impl Gate {
 /// A value, or the look-up that will give it.
 type Maybe<T> = Either<Option<T>, BoxFuture<'static, Option<T>>>;
 
-fn find_key(parts: &[KeyPart], request: &Parts, route: Option<&str>, address: Option<IpAddr>) -> Maybe<Key> {
+fn find_key(
+    parts: &[KeyPart],
+    request: &Parts,
+    route: Option<&str>,
+    address: Option<IpAddr>,
+) -> Maybe<Key> {
     let find = |part: &KeyPart| match part {
         KeyPart::Address => Either::Left(None),
         KeyPart::Route => Either::Left(served_route(request).or(route).map(Key::new)),
@@ -274,7 +313,8 @@ fn find_key(parts: &[KeyPart], request: &Parts, route: Option<&str>, address: Op
         let found = join_all(parts.iter().map(find).map(into_future));
         return Either::Right(Box::pin(async move { join_key(found.await, address) }));
     }
-    let found = parts.iter().map(find).map(|part| if let Either::Left(key) = part { key } else { None });
+    let found =
+        parts.iter().map(find).map(|part| if let Either::Left(key) = part { key } else { None });
     Either::Left(join_key(found, address))
 }
 

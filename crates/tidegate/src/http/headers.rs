@@ -79,10 +79,17 @@ pub(crate) fn write_headers(decision: &Decision, style: &Style, headers: &mut He
             HeaderStyle::RateLimitEpoch => ([LIMIT, REMAINING, RESET], reset_epoch),
             HeaderStyle::Ietf => {
                 // `Retry-After` must not be earlier than `t`.
-                let more_in = if outcome.is_allowed() { reset_delay } else { whole_seconds(outcome.wait_micros()) };
+                let more_in = if outcome.is_allowed() {
+                    reset_delay
+                } else {
+                    whole_seconds(outcome.wait_micros())
+                };
                 let (rule, window) = (decision.rule(), whole_seconds(quota.window_micros()));
                 headers.insert(POLICY, item(rule, ("q=", quota.limit().into()), (";w=", window)));
-                headers.insert(RATELIMIT, item(rule, ("r=", outcome.remaining().into()), (";t=", more_in)));
+                headers.insert(
+                    RATELIMIT,
+                    item(rule, ("r=", outcome.remaining().into()), (";t=", more_in)),
+                );
                 continue;
             }
         };

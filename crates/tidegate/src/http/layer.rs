@@ -54,7 +54,10 @@ impl RateLimitLayer {
     /// The word `"platform"` believes it where there is no peer, as on Cloudflare Workers.
     ///
     /// Layers inside this one use the address that it finds.
-    pub fn trusted_proxies(mut self, ranges: impl IntoIterator<Item: AsRef<str>>) -> Result<Self, ConfigError> {
+    pub fn trusted_proxies(
+        mut self,
+        ranges: impl IntoIterator<Item: AsRef<str>>,
+    ) -> Result<Self, ConfigError> {
         let proxies = self.0.proxies.trusting(&Vec::from_iter(ranges))?;
         Arc::make_mut(&mut self.0).proxies = Arc::new(proxies);
         Ok(self)
@@ -66,7 +69,10 @@ impl RateLimitLayer {
     /// **A client that can invent its key has no limit.** Return what authentication has
     /// established, or put a rule with [`KeyBy::ip`](crate::KeyBy::ip) beside the others.
     #[must_use]
-    pub fn key<K: ToKey>(mut self, key_of: impl Fn(&Parts) -> Option<K> + Send + Sync + 'static) -> Self {
+    pub fn key<K: ToKey>(
+        mut self,
+        key_of: impl Fn(&Parts) -> Option<K> + Send + Sync + 'static,
+    ) -> Self {
         Arc::make_mut(&mut self.0).key = Some(key_fn(key_of));
         self
     }
@@ -120,8 +126,14 @@ where
         }
         decided = decided.and_then(|()| draft.charge_now());
         match decided {
-            Ok(()) => ResponseFuture::admitted(draft.context, &mut self.inner, Request::from_parts(head, body)),
-            Err(error) => ResponseFuture::refused(error, &head.headers, draft.context.outer.is_some()),
+            Ok(()) => ResponseFuture::admitted(
+                draft.context,
+                &mut self.inner,
+                Request::from_parts(head, body),
+            ),
+            Err(error) => {
+                ResponseFuture::refused(error, &head.headers, draft.context.outer.is_some())
+            }
         }
     }
 }

@@ -8,7 +8,7 @@ mod extract;
 mod forwarded;
 mod future;
 mod gate;
-mod headers;
+pub(crate) mod headers;
 mod layer;
 mod refusal;
 #[cfg(feature = "axum")]

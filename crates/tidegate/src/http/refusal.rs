@@ -35,7 +35,10 @@ pub(crate) struct Caller {
 impl Caller {
     pub(super) fn of(request: &HeaderMap) -> Self {
         let is_grpc = |value: &&HeaderValue| value.as_bytes().starts_with(b"application/grpc");
-        Self { grpc: request.get(CONTENT_TYPE).filter(is_grpc).cloned(), is_browser: request.contains_key(ORIGIN) }
+        Self {
+            grpc: request.get(CONTENT_TYPE).filter(is_grpc).cloned(),
+            is_browser: request.contains_key(ORIGIN),
+        }
     }
 }
 
@@ -134,8 +137,12 @@ impl Error {
     /// What the client is told. A store's own message stays in the log.
     fn message(&self) -> Option<Cow<'_, str>> {
         match self.kind() {
-            ErrorKind::Limited | ErrorKind::WaitTooLong => self.policy()?.message.as_deref().map(Cow::from),
-            ErrorKind::TableFull | ErrorKind::Store => Some("The rate limiter is unavailable.".into()),
+            ErrorKind::Limited | ErrorKind::WaitTooLong => {
+                self.policy()?.message.as_deref().map(Cow::from)
+            }
+            ErrorKind::TableFull | ErrorKind::Store => {
+                Some("The rate limiter is unavailable.".into())
+            }
             _ => Some(self.0.cause.to_string().into()),
         }
     }
@@ -150,13 +157,23 @@ impl Error {
         let title = status.canonical_reason().unwrap_or_default();
         let (code, problem_type) = match status {
             StatusCode::TOO_MANY_REQUESTS => ("RATE_LIMIT_EXCEEDED", Some("quota-exceeded")),
-            StatusCode::SERVICE_UNAVAILABLE => ("RATE_LIMIT_UNAVAILABLE", Some("temporary-reduced-capacity")),
+            StatusCode::SERVICE_UNAVAILABLE => {
+                ("RATE_LIMIT_UNAVAILABLE", Some("temporary-reduced-capacity"))
+            }
             _ => ("RATE_LIMIT_MISCONFIGURED", None),
         };
         match kind {
             BodyKind::Json => {
                 let (retry_after, message) = (self.wait().map(whole_seconds), self.message());
-                (JSON, json(&Json { error: title, rule: self.rule(), retry_after, message: message.as_deref() }))
+                (
+                    JSON,
+                    json(&Json {
+                        error: title,
+                        rule: self.rule(),
+                        retry_after,
+                        message: message.as_deref(),
+                    }),
+                )
             }
             BodyKind::Envelope => {
                 let retry_after = self.wait().map(|wait| self.retry_date(wait));
@@ -165,7 +182,8 @@ impl Error {
             }
             BodyKind::Problem => {
                 let problem = Problem {
-                    r#type: problem_type.map_or("about:blank".into(), |name| format!("{PROBLEM_TYPES}{name}")),
+                    r#type: problem_type
+                        .map_or("about:blank".into(), |name| format!("{PROBLEM_TYPES}{name}")),
                     title,
                     status: status.as_u16(),
                     detail: &self.message_or_default(),
@@ -178,7 +196,8 @@ impl Error {
     }
 
     fn retry_date(&self, wait: Micros) -> String {
-        let now = self.decision().map_or_else(|| TimeSource::system().now(), |d| d.outcome.now_micros());
+        let now =
+            self.decision().map_or_else(|| TimeSource::system().now(), |d| d.outcome.now_micros());
         let at = now.saturating_add(wait).min(MAX_TIME);
         let at = SystemTime::UNIX_EPOCH + Duration::from_millis(at.div_ceil(1_000));
         humantime::format_rfc3339_millis(at).to_string()
@@ -210,7 +229,8 @@ impl axum::response::IntoResponse for Error {
 #[cfg(feature = "tonic")]
 impl From<Error> for tonic::Status {
     fn from(error: Error) -> Self {
-        let mut headers = error.headers(error.policy().map_or(&Style::default(), |policy| &policy.style));
+        let mut headers =
+            error.headers(error.policy().map_or(&Style::default(), |policy| &policy.style));
         headers.insert("grpc-retry-pushback-ms", error.grpc_pushback().into());
         let metadata = tonic::metadata::MetadataMap::from_headers(headers);
         Self::with_metadata(error.grpc_code().into(), error.message_or_default(), metadata)

@@ -51,7 +51,9 @@ impl RateLimitLayer {
         let gate = self.0.clone();
         let listed = rules.into_iter().map(|name| listable(&gate, name.as_ref()));
         let listed: Arc<[usize]> = listed.collect::<Result<_, _>>()?;
-        Ok(get(|request: Request| async move { respond(&gate, &listed, request.into_parts().0).await }))
+        Ok(get(
+            |request: Request| async move { respond(&gate, &listed, request.into_parts().0).await },
+        ))
     }
 }
 
@@ -86,7 +88,12 @@ async fn respond(gate: &Arc<Gate>, listed: &[usize], request: Parts) -> Response
     }
 }
 
-async fn standing(gate: &Arc<Gate>, rule: usize, listed: &[usize], mut request: Parts) -> Result<Decision, Error> {
+async fn standing(
+    gate: &Arc<Gate>,
+    rule: usize,
+    listed: &[usize],
+    mut request: Parts,
+) -> Result<Decision, Error> {
     let engine = &gate.limiter.0;
     let mut outer = request.extensions.remove::<Context>().map(Box::new);
     // Mounted under the layer, asking must still not spend what it asks about.
@@ -102,10 +109,15 @@ async fn standing(gate: &Arc<Gate>, rule: usize, listed: &[usize], mut request: 
     let Some(charge) = draft.context.charges.pop() else {
         let policy = engine.policy(rule);
         let exempt = Charge { rule, key: Key::default(), ask: policy.ask(policy.quota, 0) };
-        let untouched = Answer { reading: Reading::untouched(engine.time.now()), source: Source::Memory };
+        let untouched =
+            Answer { reading: Reading::untouched(engine.time.now()), source: Source::Memory };
         return Ok(engine.decision(&exempt, &untouched));
     };
-    charge.ask.quota.check_cost(charge.ask.cost).map_err(|error| Error::from(error).in_rule(engine.policy(rule)))?;
+    charge
+        .ask
+        .quota
+        .check_cost(charge.ask.cost)
+        .map_err(|error| Error::from(error).in_rule(engine.policy(rule)))?;
     let answers = engine.run(Op::Peek, std::slice::from_ref(&charge)).await?;
     Ok(engine.decision(&charge, &answers[0]))
 }

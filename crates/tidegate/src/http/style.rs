@@ -83,10 +83,16 @@ pub(crate) struct Style {
 }
 
 impl Style {
-    pub(crate) fn new(headers: Option<&[HeaderStyle]>, body: BodyStyle) -> Result<Self, ConfigError> {
+    pub(crate) fn new(
+        headers: Option<&[HeaderStyle]>,
+        body: BodyStyle,
+    ) -> Result<Self, ConfigError> {
         let headers = headers.unwrap_or(&[HeaderStyle::XRateLimit]).to_vec();
-        if headers.contains(&HeaderStyle::IetfDraft6) && headers.contains(&HeaderStyle::RateLimitEpoch) {
-            let reason = "ietf-draft-6 and ratelimit-epoch give RateLimit-Reset two meanings; choose one";
+        if headers.contains(&HeaderStyle::IetfDraft6)
+            && headers.contains(&HeaderStyle::RateLimitEpoch)
+        {
+            let reason =
+                "ietf-draft-6 and ratelimit-epoch give RateLimit-Reset two meanings; choose one";
             return Err(ConfigError::new("headers", reason));
         }
         Ok(Self { headers, body })

@@ -68,7 +68,12 @@ fn same_counter(a: &Quota, b: &Quota) -> bool {
 }
 
 impl Engine {
-    pub(super) fn new(rules: Rules, memory: &MemoryStore, remote: Option<Remote>, time: TimeSource) -> Self {
+    pub(super) fn new(
+        rules: Rules,
+        memory: &MemoryStore,
+        remote: Option<Remote>,
+        time: TimeSource,
+    ) -> Self {
         let states = rules.0.policies.iter().map(|policy| RuleState {
             table: memory.table(&policy.name, policy.quota, policy.bounds),
             policy: policy.clone(),
@@ -124,7 +129,11 @@ impl Engine {
     #[inline]
     pub(super) fn entry(&self, charge: &Charge) -> Entry<'_> {
         let table = &*self.states[charge.rule].table;
-        Entry { table, id: table.counter_id(charge.key.as_bytes(), &charge.ask.quota), ask: charge.ask }
+        Entry {
+            table,
+            id: table.counter_id(charge.key.as_bytes(), &charge.ask.quota),
+            ask: charge.ask,
+        }
     }
 
     /// Runs `op` on one charge in this process's memory.
@@ -146,17 +155,25 @@ impl Engine {
         if let [charge] = charges {
             return Ok(Answers::from_buf([self.run_one_local(op, charge)?]));
         }
-        let entries: SmallVec<[Entry<'_>; 4]> = charges.iter().map(|charge| self.entry(charge)).collect();
+        let entries: SmallVec<[Entry<'_>; 4]> =
+            charges.iter().map(|charge| self.entry(charge)).collect();
         let readings = Table::run(op, &entries, || self.time.now());
         let readings = readings.map_err(|full| self.table_full(full, charges))?;
         Ok(readings.into_iter().map(|reading| Answer { reading, source: Source::Memory }).collect())
     }
 
     #[cold]
-    fn table_full<'a>(&self, full: CheckError, charges: impl IntoIterator<Item = &'a Charge>) -> Error {
-        let refusing = charges.into_iter().filter(|charge| !charge.ask.shadow).map(|c| &self.states[c.rule]);
+    fn table_full<'a>(
+        &self,
+        full: CheckError,
+        charges: impl IntoIterator<Item = &'a Charge>,
+    ) -> Error {
+        let refusing =
+            charges.into_iter().filter(|charge| !charge.ask.shadow).map(|c| &self.states[c.rule]);
         let refusing = refusing.filter(|state| state.policy.bounds.when_full == WhenFull::Refuse);
-        let room = |state: &&RuleState| state.policy.bounds.max_keys.saturating_sub(state.table.key_count());
+        let room = |state: &&RuleState| {
+            state.policy.bounds.max_keys.saturating_sub(state.table.key_count())
+        };
         match refusing.min_by_key(room) {
             Some(state) => state.unavailable(full.into(), Source::Memory),
             None => full.into(),
@@ -175,9 +192,10 @@ impl Engine {
         }
         let call = remote.call(op, charges.iter().map(|charge| self.item(charge)), &self.time);
         match remote.run(&call, &self.time).await {
-            Ok(readings) => {
-                Ok(readings.into_iter().map(|reading| Answer { reading, source: Source::Store }).collect())
-            }
+            Ok(readings) => Ok(readings
+                .into_iter()
+                .map(|reading| Answer { reading, source: Source::Store })
+                .collect()),
             Err(error) if matches!(op, Op::Charge | Op::Peek) => {
                 self.stand_in(op, charges, &call.items, remote, error)
             }
@@ -186,7 +204,11 @@ impl Engine {
     }
 
     fn item(&self, charge: &Charge) -> Item {
-        Item { rule: self.policy(charge.rule).name.clone(), key: charge.key.digest(), ask: charge.ask }
+        Item {
+            rule: self.policy(charge.rule).name.clone(),
+            key: charge.key.digest(),
+            ask: charge.ask,
+        }
     }
 
     fn stand_in(
@@ -201,7 +223,9 @@ impl Engine {
             StoreErrorKind::Overloaded => OnStoreError::Deny,
             _ => self.policy(charge.rule).on_store_error,
         };
-        if let Some(denied) = charges.iter().find(|c| !c.ask.shadow && choice(c) == OnStoreError::Deny) {
+        if let Some(denied) =
+            charges.iter().find(|c| !c.ask.shadow && choice(c) == OnStoreError::Deny)
+        {
             return Err(self.states[denied.rule].unavailable(error.into(), Source::Uncounted));
         }
 
@@ -210,7 +234,8 @@ impl Engine {
         let mut answers = Answers::from_elem(uncounted, charges.len());
         let local: Vec<usize> =
             (0..charges.len()).filter(|&at| choice(&charges[at]) == OnStoreError::Local).collect();
-        let mut bound = local.iter().filter_map(|&at| Some((at, remote.standing_refusal(&items[at], now)?)));
+        let mut bound =
+            local.iter().filter_map(|&at| Some((at, remote.standing_refusal(&items[at], now)?)));
         let readings: Vec<(usize, Reading)> = match bound.next() {
             Some(refusal) => bound.chain([refusal]).collect(),
             None => {

@@ -58,7 +58,8 @@ impl<'a> Query<'a> {
     fn into_charge(self) -> Result<Charge, Error> {
         let (engine, rule) = (&self.limiter.0, self.rule?);
         let policy = engine.policy(rule);
-        let quota = self.quota.inspect(|&quota| engine.note_quota(rule, quota)).unwrap_or(policy.quota);
+        let quota =
+            self.quota.inspect(|&quota| engine.note_quota(rule, quota)).unwrap_or(policy.quota);
         let mut ask = policy.ask(quota, self.cost);
         if let Err(error) = quota.check_cost(ask.cost) {
             if !policy.shadow {
@@ -145,7 +146,10 @@ impl<'a> Query<'a> {
 
 impl fmt::Debug for Query<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Query").field("cost", &self.cost).field("quota", &self.quota).finish_non_exhaustive()
+        f.debug_struct("Query")
+            .field("cost", &self.cost)
+            .field("quota", &self.quota)
+            .finish_non_exhaustive()
     }
 }
 

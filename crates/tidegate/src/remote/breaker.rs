@@ -8,7 +8,9 @@ use std::{
     time::Duration,
 };
 
-use tidegate_core::{Ask, Call, Item, Key, Op, Quota, Readings, Store, StoreError, StoreErrorKind, micros};
+use tidegate_core::{
+    Ask, Call, Item, Key, Op, Quota, Readings, Store, StoreError, StoreErrorKind, micros,
+};
 
 use crate::{
     runtime::{self, Instant},
@@ -77,10 +79,14 @@ impl GuardedStore {
             }
             Some(answer) => answer,
             None if call.is_backlogged() => {
-                let message = format!("too many calls were ahead for an answer in {:?}", self.deadline);
+                let message =
+                    format!("too many calls were ahead for an answer in {:?}", self.deadline);
                 Err(StoreError::new(StoreErrorKind::Overloaded, message))
             }
-            None => Err(StoreError::new(StoreErrorKind::Timeout, format!("no answer in {:?}", self.deadline))),
+            None => Err(StoreError::new(
+                StoreErrorKind::Timeout,
+                format!("no answer in {:?}", self.deadline),
+            )),
         };
         self.telemetry.called(started, answer.is_err());
         if answer.is_ok() {
@@ -114,7 +120,8 @@ impl GuardedStore {
     fn failed(self: &Arc<Self>, error: &StoreError) {
         let failures = self.failures_in_a_row.fetch_add(1, Relaxed).saturating_add(1);
         let last_answer = self.last_answer.load(Relaxed);
-        let is_silent = last_answer == 0 || self.age().saturating_sub(last_answer) >= micros(self.deadline / 2);
+        let is_silent =
+            last_answer == 0 || self.age().saturating_sub(last_answer) >= micros(self.deadline / 2);
         if failures < FAILURES_TO_OPEN || !is_silent {
             return;
         }
@@ -160,7 +167,9 @@ impl GuardedStore {
             loop {
                 runtime::sleep(PROBE_PAUSE).await;
                 match store.upgrade() {
-                    Some(store) if store.outage().as_ref().is_some_and(is_mine) => store.probe().await,
+                    Some(store) if store.outage().as_ref().is_some_and(is_mine) => {
+                        store.probe().await
+                    }
                     _ => return,
                 }
             }
@@ -173,7 +182,8 @@ impl GuardedStore {
     async fn probe(&self) {
         let Ok(quota) = Quota::token_bucket(1, Duration::from_secs(1)) else { return };
         // No rule can have an empty name.
-        let item = Item { rule: "".into(), key: Key::new(self.age()).digest(), ask: Ask::new(quota, 1) };
+        let item =
+            Item { rule: "".into(), key: Key::new(self.age()).digest(), ask: Ask::new(quota, 1) };
         let _ = self.attempt(&Call::new(Op::Charge, [item], None, self.deadline)).await;
     }
 }

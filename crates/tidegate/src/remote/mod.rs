@@ -7,7 +7,9 @@ use std::{sync::Arc, time::Duration};
 
 use breaker::GuardedStore;
 use refusals::Refusals;
-use tidegate_core::{Call, Item, Micros, Op, Reading, Readings, Seldom, Store, StoreError, TimeSource};
+use tidegate_core::{
+    Call, Item, Micros, Op, Reading, Readings, Seldom, Store, StoreError, TimeSource,
+};
 
 pub(crate) struct Remote {
     store: Arc<GuardedStore>,
@@ -22,7 +24,12 @@ impl Remote {
         Self { store, refusals: Refusals::default(), failure_warning: Seldom::default() }
     }
 
-    pub(crate) fn call(&self, op: Op, items: impl Iterator<Item = Item>, time: &TimeSource) -> Call {
+    pub(crate) fn call(
+        &self,
+        op: Op,
+        items: impl Iterator<Item = Item>,
+        time: &TimeSource,
+    ) -> Call {
         Call::new(op, items, time.supplied_now(), self.store.deadline)
     }
 

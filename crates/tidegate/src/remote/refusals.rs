@@ -75,7 +75,8 @@ impl Refusals {
 
     /// The store's recent refusal of this very call, or else what [`Refusals::learn`] needs.
     pub(super) fn recall(&self, call: &Call, now: Micros) -> Result<Readings, Asked> {
-        let mut counters: SmallVec<[(u64, u64); 3]> = call.items.iter().map(|item| (self.counter_id(item), 0)).collect();
+        let mut counters: SmallVec<[(u64, u64); 3]> =
+            call.items.iter().map(|item| (self.counter_id(item), 0)).collect();
         for index in 0..counters.len() {
             let (counter, _) = counters[index];
             let mut shard = self.shard(counter);
@@ -144,7 +145,8 @@ impl Refusals {
             ask: call.items[index].ask,
             reading,
             asked_at: asked.at,
-            fresh_until: asked.at + wait.min(FRESH_FOR).min(exact_until.saturating_sub(reading.now)),
+            fresh_until: asked.at
+                + wait.min(FRESH_FOR).min(exact_until.saturating_sub(reading.now)),
             retry_at: asked.at.saturating_add(wait),
             is_refreshing: false,
         };
@@ -160,7 +162,8 @@ impl Refusals {
         let shard = self.shard(counter);
         let refusal = shard.by_counter.get(&counter)?;
         let is_blocked = refusal.reading.blocked_until > refusal.reading.now && item.ask.cost > 0;
-        let applies = is_blocked || (refusal.ask.quota == item.ask.quota && refusal.ask.cost <= item.ask.cost);
+        let applies = is_blocked
+            || (refusal.ask.quota == item.ask.quota && refusal.ask.cost <= item.ask.cost);
         (applies && now < refusal.retry_at).then(|| refusal.reading_at(now.max(refusal.asked_at)))
     }
 }
@@ -175,7 +178,8 @@ impl Shard {
         }
         if self.by_counter.len() >= MOST_PER_SHARD {
             // Forgetting costs one call to the store. Those with the longest to wait stay.
-            let mut ends: Vec<Micros> = self.by_counter.values().map(|kept| kept.retry_at).collect();
+            let mut ends: Vec<Micros> =
+                self.by_counter.values().map(|kept| kept.retry_at).collect();
             let (_, &mut soonest, _) = ends.select_nth_unstable(MOST_PER_SHARD / 4);
             self.by_counter.retain(|_, kept| kept.retry_at > soonest);
         }

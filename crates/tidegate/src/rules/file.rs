@@ -9,9 +9,24 @@ use crate::{BodyStyle, HeaderStyle};
 
 const HTTP_FIELDS: &[&str] = &["trusted_proxies", "client_ip_header", "headers", "body"];
 const RULE_FIELDS: &[&str] = &[
-    "limit", "window", "algorithm", "capacity", "burst", "routes", "manual", "key", "cost",
-    "exempt_routes", "exempt_addresses", "refund_statuses", "block_for", "shadow", "message",
-    "on_store_error", "max_keys", "when_full",
+    "limit",
+    "window",
+    "algorithm",
+    "capacity",
+    "burst",
+    "routes",
+    "manual",
+    "key",
+    "cost",
+    "exempt_routes",
+    "exempt_addresses",
+    "refund_statuses",
+    "block_for",
+    "shadow",
+    "message",
+    "on_store_error",
+    "max_keys",
+    "when_full",
 ];
 
 type Read<T> = Result<T, String>;
@@ -37,8 +52,11 @@ fn read_http(http: Table) -> Result<RulesBuilder, ConfigError> {
         ("ietf-draft-6", HeaderStyle::IetfDraft6),
         ("ratelimit-epoch", HeaderStyle::RateLimitEpoch),
     ];
-    let bodies =
-        [("json", BodyStyle::JSON), ("envelope", BodyStyle::ENVELOPE), ("problem", BodyStyle::PROBLEM)];
+    let bodies = [
+        ("json", BodyStyle::JSON),
+        ("envelope", BodyStyle::ENVELOPE),
+        ("problem", BodyStyle::PROBLEM),
+    ];
     Ok(RulesBuilder {
         trusted_proxies: http.take("trusted_proxies", list(text))?.unwrap_or_default(),
         client_ip_header: http.take("client_ip_header", text)?,
@@ -56,8 +74,11 @@ fn read_rule(fields: Table) -> Result<Rule, ConfigError> {
     let limit = fields.take("limit", number)?.ok_or_else(|| missing("limit", "100"))?;
     let window = fields.take("window", span)?.ok_or_else(|| missing("window", r#""1m""#))?;
     let algorithms = Algorithm::ALL.map(|algorithm| (algorithm.name(), algorithm));
-    let on_store_error =
-        [("local", OnStoreError::Local), ("allow", OnStoreError::Allow), ("deny", OnStoreError::Deny)];
+    let on_store_error = [
+        ("local", OnStoreError::Local),
+        ("allow", OnStoreError::Allow),
+        ("deny", OnStoreError::Deny),
+    ];
     let when_full = [("evict", WhenFull::Evict), ("refuse", WhenFull::Refuse)];
 
     let mut rule = Rule {
@@ -78,7 +99,11 @@ fn read_rule(fields: Table) -> Result<Rule, ConfigError> {
     rule = fields.take("cost", number)?.into_iter().fold(rule, Rule::cost);
     rule = fields.take("block_for", span)?.into_iter().fold(rule, Rule::block_for);
     rule = fields.take("when_full", one_of(&when_full))?.into_iter().fold(rule, Rule::when_full);
-    Ok(fields.take("max_keys", number)?.map(|max| max as usize).into_iter().fold(rule, Rule::max_keys))
+    Ok(fields
+        .take("max_keys", number)?
+        .map(|max| max as usize)
+        .into_iter()
+        .fold(rule, Rule::max_keys))
 }
 
 /// A table with no unknown field.
@@ -87,14 +112,19 @@ struct Fields(Table);
 impl Fields {
     fn new(table: Table, known: &[&str]) -> Result<Self, ConfigError> {
         match table.keys().find(|field| !known.contains(&field.as_str())) {
-            Some(unknown) => {
-                Err(ConfigError::new(unknown, format!("unknown field; accepted: {}", known.join(", "))))
-            }
+            Some(unknown) => Err(ConfigError::new(
+                unknown,
+                format!("unknown field; accepted: {}", known.join(", ")),
+            )),
             None => Ok(Self(table)),
         }
     }
 
-    fn take<T>(&mut self, field: &str, read: impl Fn(Value) -> Read<T>) -> Result<Option<T>, ConfigError> {
+    fn take<T>(
+        &mut self,
+        field: &str,
+        read: impl Fn(Value) -> Read<T>,
+    ) -> Result<Option<T>, ConfigError> {
         self.0.remove(field).map(read).transpose().map_err(|reason| ConfigError::new(field, reason))
     }
 }
@@ -149,7 +179,8 @@ fn number(value: Value) -> Read<u32> {
 /// Letter case, surrounding spaces and the choice of `-`, `_` or a space do not matter.
 fn one_of<'a, T: Clone>(choices: &'a [(&str, T)]) -> impl Fn(Value) -> Read<T> + 'a {
     move |value| {
-        let word = value.as_str().map(|word| word.trim().to_ascii_lowercase().replace(['_', ' '], "-"));
+        let word =
+            value.as_str().map(|word| word.trim().to_ascii_lowercase().replace(['_', ' '], "-"));
         match choices.iter().find(|(name, _)| Some(*name) == word.as_deref()) {
             Some((_, choice)) => Ok(choice.clone()),
             None => {

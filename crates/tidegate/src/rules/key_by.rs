@@ -9,7 +9,9 @@ use super::rule::OfRequest;
 
 pub(crate) type KeyFn = OfRequest<Option<Key>>;
 
-pub(crate) fn key_fn<K: ToKey>(key_of: impl Fn(&Parts) -> Option<K> + Send + Sync + 'static) -> KeyFn {
+pub(crate) fn key_fn<K: ToKey>(
+    key_of: impl Fn(&Parts) -> Option<K> + Send + Sync + 'static,
+) -> KeyFn {
     Arc::new(move |request| key_of(request).map(Key::new))
 }
 
@@ -79,7 +81,9 @@ impl KeyBy {
     }
 
     /// What a look-up returns. The closure copies what the future needs from the request.
-    pub fn with_async<K: ToKey, Lookup>(key_of: impl Fn(&Parts) -> Lookup + Send + Sync + 'static) -> Self
+    pub fn with_async<K: ToKey, Lookup>(
+        key_of: impl Fn(&Parts) -> Lookup + Send + Sync + 'static,
+    ) -> Self
     where
         Lookup: Future<Output = Option<K>> + Send + 'static,
     {

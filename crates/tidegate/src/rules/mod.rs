@@ -160,7 +160,8 @@ impl RulesBuilder {
             return Err(ConfigError::new("adjust", "no rule has this name").in_rule(name));
         }
         if self.rules.is_empty() {
-            let reason = "there are none, so nothing would be limited; a file needs a [rules.NAME] table";
+            let reason =
+                "there are none, so nothing would be limited; a file needs a [rules.NAME] table";
             return Err(ConfigError::new("rules", reason));
         }
         let style = Arc::new(Style::new(self.headers.as_deref(), self.body.clone())?);

@@ -46,7 +46,9 @@ impl Policy {
         require(
             (1..=LONGEST_NAME).contains(&name.len()) && name.chars().all(is_plain),
             "name",
-            format_args!(r#"must be 1 to {LONGEST_NAME} printable ASCII characters, without " or \"#),
+            format_args!(
+                r#"must be 1 to {LONGEST_NAME} printable ASCII characters, without " or \"#
+            ),
         )?;
         require(
             !rule.manual || rule.routes.is_empty(),
@@ -135,7 +137,9 @@ fn quota(rule: &Rule) -> Result<Quota, ConfigError> {
 fn statuses(text: &str) -> Result<RangeInclusive<u16>, ConfigError> {
     let digits = text.trim().to_ascii_lowercase();
     let range = match digits.strip_suffix("xx") {
-        Some(class) => class.parse::<u8>().map(u16::from).map(|class| class * 100..=class * 100 + 99),
+        Some(class) => {
+            class.parse::<u8>().map(u16::from).map(|class| class * 100..=class * 100 + 99)
+        }
         None => digits.parse().map(|status| status..=status),
     };
     range.ok().filter(|range| (100..600).contains(range.start())).ok_or_else(|| {

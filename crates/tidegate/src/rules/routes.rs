@@ -14,8 +14,25 @@ use tidegate_core::ConfigError;
 
 /// An unknown method is far more likely a typing mistake, and would never match.
 const METHODS: [&str; 19] = [
-    "GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "TRACE", "QUERY",
-    "PROPFIND", "PROPPATCH", "MKCOL", "COPY", "MOVE", "LOCK", "UNLOCK", "REPORT", "PURGE",
+    "GET",
+    "HEAD",
+    "POST",
+    "PUT",
+    "PATCH",
+    "DELETE",
+    "OPTIONS",
+    "CONNECT",
+    "TRACE",
+    "QUERY",
+    "PROPFIND",
+    "PROPPATCH",
+    "MKCOL",
+    "COPY",
+    "MOVE",
+    "LOCK",
+    "UNLOCK",
+    "REPORT",
+    "PURGE",
 ];
 
 /// Which spellings of a path match a pattern.
@@ -100,7 +117,12 @@ impl RouteTable {
         Self { spelling, nodes: Vec::new() }
     }
 
-    pub(crate) fn add_all(&mut self, field: &str, patterns: &[String], rule: usize) -> Result<(), ConfigError> {
+    pub(crate) fn add_all(
+        &mut self,
+        field: &str,
+        patterns: &[String],
+        rule: usize,
+    ) -> Result<(), ConfigError> {
         patterns.iter().try_for_each(|pattern| {
             let added = self.add(pattern, rule);
             added.map_err(|reason| ConfigError::new(field, format!("{pattern:?} {reason}")))
@@ -119,7 +141,9 @@ impl RouteTable {
             let fresh = self.nodes.len() as u32;
             let node = &mut self.nodes[at];
             let next = match parse_segment(text, self.spelling)? {
-                Segment::Literal(text) if text.is_empty() && self.spelling == Spelling::Any => continue,
+                Segment::Literal(text) if text.is_empty() && self.spelling == Spelling::Any => {
+                    continue;
+                }
                 Segment::Literal(text) => *node.literals.entry(text.into()).or_insert(fresh),
                 Segment::Parameter(parameter) => {
                     let known = node.parameters.iter().find(|(known, _)| *known == parameter);
@@ -129,7 +153,9 @@ impl RouteTable {
                     })
                 }
                 Segment::Rest { .. } if texts.peek().is_some() => {
-                    return Err("has a wildcard before its end; write {name} for one segment".into());
+                    return Err(
+                        "has a wildcard before its end; write {name} for one segment".into()
+                    );
                 }
                 Segment::Rest { may_be_empty } => {
                     node.here.extend(may_be_empty.then(|| route.clone()));
@@ -181,7 +207,11 @@ impl RouteTable {
         }
     }
 
-    fn walk<'a>(&'a self, path: impl Iterator<Item: AsRef<[u8]>>, report: &mut impl FnMut(&'a [Route])) {
+    fn walk<'a>(
+        &'a self,
+        path: impl Iterator<Item: AsRef<[u8]>>,
+        report: &mut impl FnMut(&'a [Route]),
+    ) {
         let (mut reached, mut next) = (SmallVec::<[u32; 8]>::from_elem(0, 1), SmallVec::new());
         let mut path = path.peekable();
         while let Some(segment) = path.next() {
@@ -194,7 +224,8 @@ impl RouteTable {
                 next.extend(may_skip.then_some(at));
                 if !is_trailing_slash {
                     report(&node.below);
-                    let taken = node.parameters.iter().filter(|(parameter, _)| parameter.takes(segment));
+                    let taken =
+                        node.parameters.iter().filter(|(parameter, _)| parameter.takes(segment));
                     next.extend(taken.map(|(_, child)| *child));
                 }
             }
@@ -245,7 +276,10 @@ fn parse_segment(text: &str, spelling: Spelling) -> Result<Segment, String> {
     if text == "*" {
         return Ok(Segment::Rest { may_be_empty: true });
     } else if let Some(name) = text.strip_prefix(':') {
-        return Err(format!("has a parameter in the old syntax; write {{{}}}", name.escape_debug()));
+        return Err(format!(
+            "has a parameter in the old syntax; write {{{}}}",
+            name.escape_debug()
+        ));
     }
     let (mut literals, mut name) = (vec![String::new()], String::new());
     let mut chars = text.chars().peekable();
@@ -272,8 +306,12 @@ fn parse_segment(text: &str, spelling: Spelling) -> Result<Segment, String> {
     let prefix = literals.next().unwrap_or_default();
     match literals.next() {
         None => Ok(Segment::Literal(prefix)),
-        Some(suffix) if !name.starts_with('*') => Ok(Segment::Parameter(Parameter { prefix, suffix })),
-        Some(suffix) if prefix.is_empty() && suffix.is_empty() => Ok(Segment::Rest { may_be_empty: false }),
+        Some(suffix) if !name.starts_with('*') => {
+            Ok(Segment::Parameter(Parameter { prefix, suffix }))
+        }
+        Some(suffix) if prefix.is_empty() && suffix.is_empty() => {
+            Ok(Segment::Rest { may_be_empty: false })
+        }
         Some(_) => Err("has a wildcard that is not a whole segment".into()),
     }
 }

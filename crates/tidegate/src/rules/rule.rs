@@ -173,7 +173,10 @@ impl Rule {
     where
         Lookup: Future<Output = Option<Quota>> + Send + 'static,
     {
-        Self { plan: Some(Plan::Later(Arc::new(move |request| Box::pin(quota_of(request))))), ..self }
+        Self {
+            plan: Some(Plan::Later(Arc::new(move |request| Box::pin(quota_of(request))))),
+            ..self
+        }
     }
 
     /// What each request costs. The default is 1.
@@ -182,7 +185,10 @@ impl Rule {
     }
 
     /// Chooses a cost for each request. A cost of 0 always passes.
-    pub fn cost_with(self, cost_of: impl Fn(&request::Parts) -> u32 + Send + Sync + 'static) -> Self {
+    pub fn cost_with(
+        self,
+        cost_of: impl Fn(&request::Parts) -> u32 + Send + Sync + 'static,
+    ) -> Self {
         Self { cost: Cost::PerRequest(Arc::new(cost_of)), ..self }
     }
 

@@ -1,0 +1,88 @@
+//! One client's records, and when they need to be stored.
+
+use std::collections::BTreeMap;
+
+use tidegate_core::{Call, Item, Micros, Readings, Record, StoreError, StoreErrorKind};
+
+const FORMAT_VERSION: u8 = 1;
+/// An idle object keeps its memory for this long, so state that is spent sooner needs no write.
+const IDLE_EVICTION: Micros = 10_000_000;
+/// A supplied clock may stand still, so its state lasts at least this long in real time.
+const SUPPLIED_CLOCK_LIFE: Micros = 60_000_000;
+
+/// What is stored: the version, then each counter's name, real expiry and [`Record::to_bytes`].
+type Row = (u8, Vec<(String, Micros, Vec<u8>)>);
+
+#[derive(Default)]
+pub(crate) struct Ledger(BTreeMap<String, Line>);
+
+#[derive(Default)]
+struct Line {
+    record: Record,
+    expires_at: Micros,
+    /// The expiry of what storage holds for this counter.
+    stored_until: Micros,
+}
+
+fn counter_name(item: &Item) -> String {
+    format!("{}:{}:{}", item.ask.quota.algorithm(), item.ask.quota.window_micros(), item.rule)
+}
+
+impl Ledger {
+    pub(crate) fn from_bytes(bytes: &[u8]) -> Result<Self, StoreError> {
+        let Ok((FORMAT_VERSION, lines)) = postcard::from_bytes::<Row>(bytes) else {
+            return Err(StoreError::new(
+                StoreErrorKind::Key,
+                "the object holds a row of another format",
+            ));
+        };
+        let read = |(name, expires_at, record): (String, Micros, Vec<u8>)| {
+            Ok((
+                name,
+                Line { record: Record::from_bytes(&record)?, expires_at, stored_until: expires_at },
+            ))
+        };
+        lines.into_iter().map(read).collect::<Result<_, _>>().map(Self)
+    }
+
+    /// The one row that holds all of this client's rules, counted as stored from here on.
+    pub(crate) fn checkpoint(&mut self) -> Vec<u8> {
+        let lines = self.0.iter_mut().map(|(name, line)| {
+            line.stored_until = line.expires_at;
+            (name.clone(), line.expires_at, line.record.to_bytes())
+        });
+        let row: Row = (FORMAT_VERSION, lines.collect());
+        postcard::to_allocvec(&row).expect("text and numbers serialize")
+    }
+
+    /// Runs `call`, and says whether the ledger must be stored before the reply.
+    pub(crate) fn run(&mut self, call: &Call, real_now: Micros) -> (Readings, bool) {
+        self.0.retain(|_, line| line.expires_at > real_now);
+        let names: Vec<String> = call.items.iter().map(counter_name).collect();
+        let lines: Vec<Line> =
+            names.iter().map(|name| self.0.remove(name).unwrap_or_default()).collect();
+        let mut records: Vec<Record> = lines.iter().map(|line| line.record.clone()).collect();
+        let now = call.now.unwrap_or(real_now);
+        let readings = Record::apply(call.op, &call.asks(), &mut records, now);
+
+        let mut must_store = false;
+        for ((name, mut line), record) in names.into_iter().zip(lines).zip(records) {
+            if record != line.record {
+                let least_life = if call.now.is_some() { SUPPLIED_CLOCK_LIFE } else { 0 };
+                line.expires_at = real_now + record.spent_at().saturating_sub(now).max(least_life);
+                line.record = record;
+                // After a refund or a reset, it is the stored state that would outlive an eviction.
+                must_store |= line.expires_at.max(line.stored_until) > real_now + IDLE_EVICTION;
+            }
+            if line.expires_at > real_now {
+                self.0.insert(name, line);
+            }
+        }
+        (readings, must_store)
+    }
+
+    /// When all that storage holds is spent.
+    pub(crate) fn stored_until(&self) -> Micros {
+        self.0.values().map(|line| line.stored_until).max().unwrap_or(0)
+    }
+}

@@ -1,0 +1,59 @@
+//! One object's part of a rule that is split over several.
+
+use tidegate_core::{Ask, Item, Key, LogSummary, Micros, Quota, Reading, Usage};
+
+/// A charge's stamp is a time below 2^53. The bits above say which part was charged.
+const PART_SHIFT: u32 = 53;
+pub(crate) const MOST_PARTS: u32 = 1_024;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Share {
+    index: u32,
+    count: u32,
+}
+
+impl Share {
+    /// The part whose turn it is, of at most `parts`: each must hold at least 1.
+    pub(crate) fn at_turn(turn: u32, parts: u32, quota: &Quota) -> Self {
+        let count = parts.min(quota.limit()).min(quota.max_cost());
+        Self { index: turn % count, count }
+    }
+
+    /// The part that a stamp came from, and the stamp as that part gave it.
+    pub(crate) fn of_stamp(stamp: Micros, parts: u32, quota: &Quota) -> (Self, Micros) {
+        (Self::at_turn((stamp >> PART_SHIFT) as u32, parts, quota), stamp & ((1 << PART_SHIFT) - 1))
+    }
+
+    /// The parts' shares add up to `total` exactly.
+    fn of(self, total: u32) -> u32 {
+        total / self.count + u32::from(self.index < total % self.count)
+    }
+
+    /// `whole` as this part sees it.
+    pub(crate) fn item(self, whole: &Item) -> Item {
+        let all = whole.ask.quota;
+        let capacity = self.of(all.max_cost());
+        let quota = Quota::of(all.algorithm(), self.of(all.limit()), all.window()).unwrap_or(all);
+        // Only the buckets have a capacity of their own.
+        let quota =
+            quota.capacity(capacity).or_else(|_| quota.burst(capacity - 1)).unwrap_or(quota);
+        let key = Key::new((&whole.key.0[..], self.index)).digest();
+        Item { rule: whole.rule.clone(), key, ask: Ask { quota, ..whole.ask } }
+    }
+
+    /// This part's reading as an estimate for the whole rule, taking all parts to be alike.
+    pub(crate) fn scale_up(self, reading: Reading, part: &Ask, whole: &Quota) -> Reading {
+        let outcome = reading.outcome(&part.quota, part.cost.min(part.quota.max_cost()));
+        let wait = match part.quota.check_cost(part.cost) {
+            Ok(()) => outcome.wait_micros(),
+            Err(_) => whole.window_micros(),
+        };
+        let summary = LogSummary {
+            used: whole.max_cost().saturating_sub(outcome.remaining().saturating_mul(self.count)),
+            frees_at: outcome.reset_micros(),
+            fits_at: reading.now + wait,
+            empty_at: reading.stamp(&part.quota) | u64::from(self.index) << PART_SHIFT,
+        };
+        Reading { usage: Usage::Log(summary), ..reading }
+    }
+}

@@ -1,0 +1,150 @@
+//! The store that calls the Durable Objects.
+
+use std::{
+    collections::HashMap,
+    fmt,
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
+};
+
+use futures_util::future::try_join_all;
+use tidegate_core::{
+    BoxFuture, Call, Item, Op, Reading, Readings, Store, StoreError, StoreErrorKind, run_split,
+};
+use worker::{
+    Env, Method, ObjectNamespace, Request, RequestInit,
+    js_sys::{Math, Uint8Array},
+    send::SendFuture,
+};
+
+use crate::{
+    CALL_URL,
+    share::{MOST_PARTS, Share},
+};
+
+/// Counters in Durable Objects: one [`RateLimitObject`](crate::RateLimitObject) for each client
+/// key, holding all of that client's rules.
+///
+/// Build the limiter once and keep it between requests, since its memory of refusals is what
+/// keeps a flood from being billed.
+pub struct DurableObjectStore {
+    objects: ObjectNamespace,
+    splits: HashMap<String, u32>,
+    turn: AtomicU32,
+}
+
+impl DurableObjectStore {
+    /// A store over the objects that `wrangler.toml` binds under the name `binding`.
+    pub fn new(env: &Env, binding: &str) -> Result<Self, StoreError> {
+        let objects = env.durable_object(binding).map_err(|error| {
+            StoreError::new(
+                StoreErrorKind::Config,
+                format!("no Durable Object is bound as {binding:?}: {error}"),
+            )
+        })?;
+        let turn = AtomicU32::new((Math::random() * f64::from(MOST_PARTS)) as u32);
+        Ok(Self { objects, splits: HashMap::new(), turn })
+    }
+
+    /// Spreads a hot rule, such as a global one, over 1 to 1,024 objects that take turns. One
+    /// object serves about 1,000 requests a second.
+    ///
+    /// Each object holds an equal share of the limit, so the rule never admits more than its
+    /// limit. It may refuse while another object has room, it refuses a cost above one share, and
+    /// `remaining` is an estimate.
+    pub fn split(mut self, rule: &str, objects: u32) -> Result<Self, StoreError> {
+        if !(1..=MOST_PARTS).contains(&objects) {
+            let message =
+                format!("rule {rule:?} can be split over 1 to {MOST_PARTS} objects, not {objects}");
+            return Err(StoreError::new(StoreErrorKind::Config, message));
+        }
+        self.splits.insert(rule.to_owned(), objects);
+        Ok(self)
+    }
+
+    async fn run_call(&self, call: &Call) -> Result<Readings, StoreError> {
+        match (call.op, &call.items[..]) {
+            (Op::Reset, [item]) if self.splits.contains_key(&*item.rule) => {
+                let count = self.splits[&*item.rule];
+                let resets =
+                    try_join_all((0..count).map(|turn| self.run_at_turn(call, turn))).await?;
+                let ok = resets.iter().any(|readings| readings[0].ok);
+                Ok(Readings::from_elem(Reading { ok, ..resets[0][0] }, 1))
+            }
+            (Op::Charge, items)
+                if items.iter().any(|item| self.splits.contains_key(&*item.rule)) =>
+            {
+                self.run_at_turn(call, self.turn.fetch_add(1, Relaxed)).await
+            }
+            _ => self.run_at_turn(call, self.turn.load(Relaxed)).await,
+        }
+    }
+
+    async fn run_at_turn(&self, call: &Call, turn: u32) -> Result<Readings, StoreError> {
+        let mut op = call.op;
+        let share_of = |item: &Item| {
+            let (&parts, quota) = (self.splits.get(&*item.rule)?, &item.ask.quota);
+            let Op::Settle { stamp, .. } = &mut op else {
+                return Some(Share::at_turn(turn, parts, quota));
+            };
+            let share;
+            (share, *stamp) = Share::of_stamp(*stamp, parts, quota);
+            Some(share)
+        };
+        let shares: Vec<Option<Share>> = call.items.iter().map(share_of).collect();
+        let items = call.items.iter().zip(&shares);
+        let items =
+            items.map(|(item, share)| share.map_or_else(|| item.clone(), |share| share.item(item)));
+        let shared = Call::new(op, items, call.now, call.deadline);
+
+        let mut readings =
+            run_split(&shared, |item| item.key, |part| self.ask_object(part)).await?;
+        for (place, share) in shares.into_iter().enumerate() {
+            if let Some(share) = share {
+                let (part, whole) = (&shared.items[place].ask, &call.items[place].ask.quota);
+                readings[place] = share.scale_up(readings[place], part, whole);
+            }
+        }
+        Ok(readings)
+    }
+
+    /// Runs a call whose items all have one key.
+    async fn ask_object(&self, call: Call) -> Result<Readings, StoreError> {
+        let exchange = async {
+            let body = postcard::to_allocvec(&call).expect("text and numbers serialize");
+            let mut init = RequestInit::new();
+            init.with_method(Method::Post).with_body(Some(Uint8Array::from(&body[..]).into()));
+            // A stub is of no use after an error, so each call has its own.
+            let stub =
+                self.objects.id_from_name(&format!("1:{}", call.items[0].key))?.get_stub()?;
+            let mut response =
+                stub.fetch_with_request(Request::new_with_init(CALL_URL, &init)?).await?;
+            Ok((response.status_code(), response.bytes().await?))
+        };
+        let failed = |kind, cause: &str| StoreError::new(kind, format!("Durable Object: {cause}"));
+        let (status, body) =
+            exchange.await.map_err(|error: worker::Error| match error.to_string() {
+                cause if cause.contains("overloaded") => failed(StoreErrorKind::Overloaded, &cause),
+                cause => failed(StoreErrorKind::Unavailable, &cause),
+            })?;
+        match (status, postcard::from_bytes::<Readings>(&body)) {
+            (200, Ok(readings)) if readings.len() == call.items.len() => Ok(readings),
+            (409, _) => Err(failed(StoreErrorKind::Key, &String::from_utf8_lossy(&body))),
+            _ => Err(failed(
+                StoreErrorKind::Unavailable,
+                &format!("HTTP {status}; is the binding's class `RateLimitObject`?"),
+            )),
+        }
+    }
+}
+
+impl Store for DurableObjectStore {
+    fn run<'a>(&'a self, call: &'a Call) -> BoxFuture<'a, Result<Readings, StoreError>> {
+        Box::pin(SendFuture::new(self.run_call(call)))
+    }
+}
+
+impl fmt::Debug for DurableObjectStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DurableObjectStore").field("splits", &self.splits).finish_non_exhaustive()
+    }
+}

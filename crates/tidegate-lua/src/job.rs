@@ -1,0 +1,79 @@
+//! A call with its keys named as the server stores them.
+
+use std::sync::Arc;
+
+use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
+use smallvec::SmallVec;
+use tidegate_core::{Algorithm, Ask, Call, Digest, Item, Micros, Op, StoreError, StoreErrorKind};
+
+/// The version of the key names and of the values in `script.lua`.
+const FORMAT_VERSION: &str = "1";
+/// The script's index of keys has two digits, which a full batch of such calls must fit.
+pub(crate) const MOST_ITEMS: usize = 1_024;
+
+/// What every stored key starts with.
+#[derive(Clone, Debug)]
+pub struct Prefix(Arc<str>);
+
+impl Default for Prefix {
+    fn default() -> Self {
+        Self("tidegate".into())
+    }
+}
+
+impl Prefix {
+    /// Fails for a prefix that is empty or has a brace.
+    pub fn new(prefix: &str) -> Result<Self, StoreError> {
+        if prefix.is_empty() || prefix.contains(['{', '}']) {
+            let message = format!(
+                "the key prefix {prefix:?} must not be empty or have braces, which would put every \
+                 client in one Cluster slot"
+            );
+            return Err(StoreError::new(StoreErrorKind::Config, message));
+        }
+        Ok(Self(prefix.into()))
+    }
+
+    /// `PREFIX:1:{DIGEST}:ALGORITHM WINDOW:RULE`, without the space. The braces keep all of one
+    /// client's rules in one Cluster slot.
+    fn key(&self, item: &Item) -> String {
+        let algorithm = match item.ask.quota.algorithm() {
+            Algorithm::FixedWindow => "f",
+            Algorithm::SlidingWindow => "s",
+            Algorithm::SlidingLog => "l",
+            Algorithm::TokenBucket => "t",
+            Algorithm::Gcra => "g",
+        };
+        let (tag, mut digits) = (hash_tag(&item.key), itoa::Buffer::new());
+        let tag = str::from_utf8(&tag).expect("base64 is ASCII");
+        let window = digits.format(item.ask.quota.window_micros());
+        [&self.0, ":", FORMAT_VERSION, ":{", tag, "}:", algorithm, window, ":", &item.rule].concat()
+    }
+}
+
+/// The part of a key's name that chooses its Cluster slot.
+pub fn hash_tag(key: &Digest) -> [u8; 22] {
+    let mut tag = [0; 22];
+    URL_SAFE_NO_PAD.encode_slice(key.0, &mut tag).expect("16 bytes make 22 digits");
+    tag
+}
+
+/// A call, ready to be queued and sent.
+#[derive(Debug)]
+pub struct Job {
+    pub(crate) op: Op,
+    pub(crate) now: Option<Micros>,
+    pub(crate) items: SmallVec<[(String, Ask); 1]>,
+}
+
+impl Job {
+    /// Fails for a call with no items, or with more than 1,024.
+    pub fn new(prefix: &Prefix, call: &Call) -> Result<Self, StoreError> {
+        if !(1..=MOST_ITEMS).contains(&call.items.len()) {
+            let message = format!("a call has 1 to {MOST_ITEMS} rules, not {}", call.items.len());
+            return Err(StoreError::new(StoreErrorKind::Key, message));
+        }
+        let items = call.items.iter().map(|item| (prefix.key(item), item.ask)).collect();
+        Ok(Self { op: call.op, now: call.now, items })
+    }
+}

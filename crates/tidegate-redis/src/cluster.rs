@@ -1,0 +1,280 @@
+//! Redis Cluster: a queue for each primary, and the map from slots to them.
+//!
+//! The `redis` crate's cluster client sends a command again after a lost reply, which would charge
+//! twice. This one sends again only after a redirect.
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc, PoisonError, RwLock, RwLockWriteGuard,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use futures_util::future::{join_all, select_ok};
+use redis::{ConnectionAddr, ConnectionInfo, Value};
+use tidegate_core::{Call, Item, Readings, StoreError, StoreErrorKind, run_split};
+use tidegate_lua::{Batcher, Job, Prefix, hash_tag};
+
+use crate::{
+    error::{Failure, describe},
+    link::Link,
+    node::{Node, Route},
+};
+
+const SLOTS: usize = 16_384;
+/// A slot that is moving is asked again after this long, until the call's deadline.
+const MIGRATION_PAUSE: Duration = Duration::from_millis(2);
+const MOST_REDIRECTS: usize = 100;
+const REPAIR_PAUSE: Duration = Duration::from_millis(250);
+
+type Address = (String, u16);
+
+struct Member {
+    address: Address,
+    queue: Arc<Batcher<Node>>,
+}
+
+pub(crate) struct Cluster {
+    /// The credentials and TLS settings for every node.
+    template: ConnectionInfo,
+    seeds: Vec<Address>,
+    map: RwLock<Map>,
+    is_repairing: AtomicBool,
+}
+
+#[derive(Default)]
+struct Map {
+    members: HashMap<Address, Arc<Member>>,
+    /// Empty until the first answer to `CLUSTER SLOTS`.
+    owners: Vec<Option<Arc<Member>>>,
+}
+
+fn slot_of(item: &Item) -> u16 {
+    crc16::State::<crc16::XMODEM>::calculate(&hash_tag(&item.key)) % SLOTS as u16
+}
+
+fn unavailable(message: impl std::fmt::Display) -> StoreError {
+    StoreError::new(StoreErrorKind::Unavailable, format!("Redis Cluster: {message}"))
+}
+
+impl Member {
+    fn link(&self) -> &Link {
+        &self.queue.transport().link
+    }
+
+    /// A node that this one names. No host means its own.
+    fn neighbour(&self, host: &str, port: u16) -> Address {
+        let host = if matches!(host, "" | "?") { &self.address.0 } else { host };
+        (host.trim_matches(['[', ']']).to_owned(), port)
+    }
+
+    /// The first slot, last slot and primary of each range.
+    async fn slot_ranges(
+        &self,
+        deadline: Duration,
+    ) -> Result<Vec<(usize, usize, Address)>, StoreError> {
+        let replies = self.link().send(redis::pipe().cmd("CLUSTER").arg("SLOTS"), deadline).await?;
+        let reply = replies
+            .into_iter()
+            .next()
+            .unwrap_or(Value::Nil)
+            .extract_error()
+            .map_err(|e| describe(&e))?;
+        let read = |range: &Value| {
+            let [Value::Int(first), Value::Int(last), Value::Array(node), ..] =
+                range.as_sequence()?
+            else {
+                return None;
+            };
+            let host: Option<String> = redis::from_redis_value_ref(node.first()?).ok()?;
+            let port = redis::from_redis_value_ref(node.get(1)?).ok()?;
+            Some((*first as usize, *last as usize, self.neighbour(&host.unwrap_or_default(), port)))
+        };
+        let ranges: Vec<_> =
+            reply.as_sequence().unwrap_or_default().iter().filter_map(read).collect();
+        if ranges.is_empty() { Err(unavailable("no slot is served")) } else { Ok(ranges) }
+    }
+}
+
+impl Cluster {
+    pub(crate) fn new(seeds: Vec<ConnectionInfo>) -> Arc<Self> {
+        let address = |seed: &ConnectionInfo| match seed.addr() {
+            ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } => {
+                Some((host.clone(), *port))
+            }
+            _ => None,
+        };
+        let (template, seeds) = (seeds[0].clone(), seeds.iter().filter_map(address).collect());
+        Arc::new(Self { template, seeds, map: RwLock::default(), is_repairing: false.into() })
+    }
+
+    pub(crate) async fn run(
+        self: &Arc<Self>,
+        prefix: &Prefix,
+        call: &Call,
+    ) -> Result<Readings, StoreError> {
+        if call.items.iter().all(|item| item.key == call.items[0].key) {
+            return self.run_in_slot(prefix, call, call).await;
+        }
+        let run_part = |part: Call| async move { self.run_in_slot(prefix, &part, call).await };
+        Box::pin(run_split(call, slot_of, run_part)).await
+    }
+
+    async fn run_in_slot(
+        self: &Arc<Self>,
+        prefix: &Prefix,
+        part: &Call,
+        whole: &Call,
+    ) -> Result<Readings, StoreError> {
+        let mut route = Route { slot: part.items.first().map_or(0, slot_of), is_asking: false };
+        let mut member = self.owner(route.slot, part.deadline).await?;
+        for _ in 0..MOST_REDIRECTS {
+            if member.link().is_unreachable() {
+                // The limiter's breaker stays closed while other nodes answer, so fail fast here.
+                self.repair(part.deadline);
+                return Err(unavailable(format_args!(
+                    "{}:{} is unreachable",
+                    member.address.0, member.address.1
+                )));
+            }
+            let failure = match member.queue.run(route, Job::new(prefix, part)?, whole).await {
+                Ok(readings) => return Ok(readings),
+                Err(failure) => failure,
+            };
+            route.is_asking = matches!(failure, Failure::Ask(_));
+            member = match failure {
+                Failure::Ask(node) => self.redirected(&member, &node)?,
+                Failure::Moved(node) => {
+                    let owner = self.redirected(&member, &node)?;
+                    self.map_mut().owners[usize::from(route.slot)] = Some(owner.clone());
+                    self.repair(part.deadline);
+                    owner
+                }
+                Failure::TryAgain => {
+                    tokio::time::sleep(MIGRATION_PAUSE).await;
+                    self.owner(route.slot, part.deadline).await?
+                }
+                Failure::Other(error) => {
+                    if error.kind() != StoreErrorKind::Key {
+                        self.repair(part.deadline);
+                    }
+                    return Err(error);
+                }
+            };
+        }
+        Err(StoreError::new(StoreErrorKind::Key, "Redis Cluster: the key's slot is still moving"))
+    }
+
+    async fn owner(&self, slot: u16, deadline: Duration) -> Result<Arc<Member>, StoreError> {
+        let known = || {
+            self.map
+                .read()
+                .unwrap_or_else(PoisonError::into_inner)
+                .owners
+                .get(usize::from(slot))?
+                .clone()
+        };
+        if let Some(owner) = known() {
+            return Ok(owner);
+        }
+        Box::pin(self.refresh(deadline)).await?;
+        known().ok_or_else(|| unavailable(format_args!("slot {slot} is not served")))
+    }
+
+    fn redirected(&self, from: &Member, to: &str) -> Result<Arc<Member>, StoreError> {
+        let address = to
+            .rsplit_once(':')
+            .and_then(|(host, port)| Some(from.neighbour(host, port.parse().ok()?)));
+        let address = address.ok_or_else(|| unavailable("a redirect names no node"))?;
+        Ok(self.member(&mut self.map_mut(), address))
+    }
+
+    fn member(&self, map: &mut Map, address: Address) -> Arc<Member> {
+        let join = |address: &Address| {
+            let mut location = self.template.addr().clone();
+            if let ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } =
+                &mut location
+            {
+                (*host, *port) = address.clone();
+            }
+            let link = Link::to(self.template.clone().set_addr(location));
+            Arc::new(Member { address: address.clone(), queue: Batcher::new(Node::new(link)) })
+        };
+        map.members.entry(address).or_insert_with_key(join).clone()
+    }
+
+    /// Takes the slot map from whichever node answers first.
+    async fn refresh(&self, deadline: Duration) -> Result<(), StoreError> {
+        let members: Vec<_> = {
+            let mut map = self.map_mut();
+            self.seeds.iter().for_each(|seed| drop(self.member(&mut map, seed.clone())));
+            map.members.values().cloned().collect()
+        };
+        if members.is_empty() {
+            return Err(StoreError::new(
+                StoreErrorKind::Config,
+                "a Cluster's nodes must be host:port",
+            ));
+        }
+        let (ranges, _) =
+            select_ok(members.iter().map(|member| Box::pin(member.slot_ranges(deadline)))).await?;
+        let mut map = self.map_mut();
+        map.members.retain(|known, _| {
+            self.seeds.contains(known) || ranges.iter().any(|(.., at)| at == known)
+        });
+        map.owners = vec![None; SLOTS];
+        for (first, last, address) in ranges {
+            let owner = self.member(&mut map, address);
+            map.owners.get_mut(first..=last).unwrap_or_default().fill(Some(owner));
+        }
+        Ok(())
+    }
+
+    /// Refreshes the map in the background, again and again while a slot's owner is unreachable.
+    fn repair(self: &Arc<Self>, deadline: Duration) {
+        if self.is_repairing.swap(true, Relaxed) {
+            return;
+        }
+        let repairing = Repairing(Arc::downgrade(self));
+        tokio::spawn(async move {
+            while let Some(cluster) = repairing.0.upgrade() {
+                let is_whole =
+                    cluster.refresh(deadline).await.is_ok() && cluster.reconnect(deadline).await;
+                drop(cluster);
+                tokio::time::sleep(REPAIR_PAUSE).await;
+                if is_whole {
+                    break;
+                }
+            }
+        });
+    }
+
+    /// Tries the owners that were unreachable, and says whether all are back.
+    async fn reconnect(&self, deadline: Duration) -> bool {
+        let mut owners: Vec<_> = self.map_mut().owners.iter().flatten().cloned().collect();
+        owners.retain(|owner| owner.link().is_unreachable());
+        owners.sort_by_key(Arc::as_ptr);
+        owners.dedup_by_key(|owner| Arc::as_ptr(owner));
+        join_all(owners.iter().map(|owner| owner.slot_ranges(deadline)))
+            .await
+            .iter()
+            .all(Result::is_ok)
+    }
+
+    fn map_mut(&self) -> RwLockWriteGuard<'_, Map> {
+        self.map.write().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Marks the end of a repair, even one that ends with its runtime.
+struct Repairing(std::sync::Weak<Cluster>);
+
+impl Drop for Repairing {
+    fn drop(&mut self) {
+        if let Some(cluster) = self.0.upgrade() {
+            cluster.is_repairing.store(false, Relaxed);
+        }
+    }
+}

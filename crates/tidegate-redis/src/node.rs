@@ -1,0 +1,83 @@
+//! Script runs on one server.
+
+use std::time::Duration;
+
+use redis::{Cmd, Value};
+use tidegate_core::{StoreError, StoreErrorKind};
+use tidegate_lua::{Run, Script, Transport};
+
+use crate::{error::Failure, link::Link};
+
+/// What the jobs of one run share. A single server has one route.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Route {
+    pub(crate) slot: u16,
+    /// Whether the run follows an `ASK` redirect.
+    pub(crate) is_asking: bool,
+}
+
+pub(crate) struct Node {
+    pub(crate) link: Link,
+}
+
+impl Node {
+    pub(crate) fn new(link: Link) -> Self {
+        Self { link }
+    }
+
+    /// Sends the runs as one pipeline of `command`, and returns the reply to each.
+    async fn pipeline(
+        &self,
+        [command, script]: [&str; 2],
+        runs: &[&(Route, Run<'_>)],
+        deadline: Duration,
+    ) -> Result<Vec<Value>, StoreError> {
+        let mut commands = redis::Pipeline::with_capacity(runs.len());
+        for (route, run) in runs {
+            if route.is_asking {
+                commands.cmd("ASKING");
+            }
+            let (count, bytes) =
+                (run.keys.len() + run.args.len() + 3, 72 * (run.keys.len() + run.args.len()));
+            let mut eval = Cmd::with_capacity(count, bytes + script.len());
+            eval.arg(command).arg(script).arg(run.keys.len()).arg(&run.keys).arg(&run.args);
+            commands.add_command(eval);
+        }
+        let mut replies = self.link.send(&commands, deadline).await?.into_iter();
+        Ok(runs.iter().filter_map(|(route, _)| replies.nth(route.is_asking.into())).collect())
+    }
+}
+
+impl Transport for Node {
+    type Group = Route;
+    type Error = Failure;
+
+    /// One batch runs on the server while the replies to the other are handed out.
+    const IN_FLIGHT: usize = 2;
+
+    async fn send(
+        &self,
+        runs: &[(Route, Run<'_>)],
+        deadline: Duration,
+    ) -> Result<Vec<Result<String, Failure>>, Failure> {
+        let script = Script::redis();
+        let mut replies =
+            self.pipeline(["EVALSHA", &script.sha], &Vec::from_iter(runs), deadline).await?;
+        let was_not_run =
+            |reply: &Value| matches!(reply, Value::ServerError(e) if e.code() == "NOSCRIPT");
+        if replies.iter().any(was_not_run) {
+            let (places, again): (Vec<_>, Vec<_>) =
+                replies.iter_mut().zip(runs).filter(|(reply, _)| was_not_run(reply)).unzip();
+            let resent = self.pipeline(["EVAL", &script.text], &again, deadline).await?;
+            places.into_iter().zip(resent).for_each(|(place, reply)| *place = reply);
+        }
+        Ok(replies.into_iter().map(text_of).collect())
+    }
+}
+
+fn text_of(reply: Value) -> Result<String, Failure> {
+    let reply = reply.extract_error().map_err(|error| Failure::of(&error))?;
+    let not_text =
+        |_| StoreError::new(StoreErrorKind::Unavailable, "the script's reply is not text").into();
+    redis::from_redis_value(reply).map_err(not_text)
+}

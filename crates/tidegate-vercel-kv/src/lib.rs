@@ -1,0 +1,69 @@
+//! [Tidegate](https://docs.rs/tidegate)'s store for Vercel KV, which is now Upstash Redis, over
+//! its REST API. Applications depend on `tidegate` with its `vercel-kv` feature.
+
+#[cfg_attr(all(target_arch = "wasm32", target_os = "unknown"), path = "fetch.rs")]
+mod client;
+mod endpoint;
+mod rest;
+
+use std::fmt;
+
+use client::Client;
+use endpoint::Endpoint;
+use tidegate_core::{BoxFuture, Call, Readings, Store, StoreError};
+use tidegate_lua::{Job, Prefix};
+
+/// Counters in Vercel KV or Upstash Redis. Clones share their connections.
+///
+/// Natively it needs a Tokio runtime, and calls that are waiting share one request. On
+/// WebAssembly each call is one `fetch`.
+///
+/// ```no_run
+/// # use tidegate_vercel_kv::VercelKvStore;
+/// let store = VercelKvStore::from_env()?.prefix("shop")?;
+/// # Ok::<(), tidegate_core::StoreError>(())
+/// ```
+#[derive(Clone)]
+pub struct VercelKvStore {
+    client: Client,
+    prefix: Prefix,
+}
+
+impl VercelKvStore {
+    /// A store at the database's REST URL, with a token that may write. Nothing is sent yet.
+    ///
+    /// The URL must be `https`, unless its host is this machine.
+    pub fn new(url: &str, token: &str) -> Result<Self, StoreError> {
+        Ok(Self { client: Client::new(Endpoint::new(url, token)?)?, prefix: Prefix::default() })
+    }
+
+    /// A store from `UPSTASH_REDIS_REST_URL` and `UPSTASH_REDIS_REST_TOKEN`, or else from
+    /// `KV_REST_API_URL` and `KV_REST_API_TOKEN`.
+    pub fn from_env() -> Result<Self, StoreError> {
+        Self::from_vars(|name| std::env::var(name).ok())
+    }
+
+    /// [`VercelKvStore::from_env`] where variables come from elsewhere, such as a Worker's `Env`.
+    pub fn from_vars(get: impl Fn(&str) -> Option<String>) -> Result<Self, StoreError> {
+        let (url, token) = endpoint::credentials(get)?;
+        Self::new(&url, &token)
+    }
+
+    /// Starts every key with `prefix` in place of `tidegate`, so that apps that share a database
+    /// do not share counters. It must not be empty or have braces.
+    pub fn prefix(self, prefix: &str) -> Result<Self, StoreError> {
+        Ok(Self { prefix: Prefix::new(prefix)?, ..self })
+    }
+}
+
+impl Store for VercelKvStore {
+    fn run<'a>(&'a self, call: &'a Call) -> BoxFuture<'a, Result<Readings, StoreError>> {
+        Box::pin(async move { self.client.run(Job::new(&self.prefix, call)?, call).await })
+    }
+}
+
+impl fmt::Debug for VercelKvStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("VercelKvStore").field("prefix", &self.prefix).finish_non_exhaustive()
+    }
+}

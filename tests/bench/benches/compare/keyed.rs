@@ -1,0 +1,361 @@
+//! The synchronous limiters and `Limiter::check`, in memory.
+
+use std::{
+    hash::Hash,
+    hint::black_box,
+    net::{IpAddr, Ipv6Addr},
+    num::NonZeroU32,
+    time::{Duration, Instant},
+};
+
+use governor::{RateLimiter, clock::DefaultClock, middleware::StateInformationMiddleware};
+use tidegate::{
+    Algorithm, GlobalLimiter, KeyedLimiter, Limiter, ManualClock, Quota, Rule, Rules, WhenFull,
+};
+
+use crate::{
+    Options, heap,
+    measure::{Load, address, at_once, medians, time_each},
+    report::{Row, Table, figure},
+};
+
+/// More than any key spends in a run.
+const PLENTY: u32 = 4_000_000_000;
+/// The algorithms that the targets hold for.
+pub(crate) const TARGETED: [Algorithm; 2] = [Algorithm::SlidingWindow, Algorithm::TokenBucket];
+
+type FoldMap<K> = dashmap::DashMap<K, governor::state::InMemoryState, foldhash::fast::RandomState>;
+
+fn plenty(algorithm: Algorithm) -> Quota {
+    match algorithm {
+        Algorithm::SlidingLog => Quota::sliding_log(10_000, "1ms").unwrap(),
+        // Slow to drain, so that every key stays in use.
+        Algorithm::TokenBucket => {
+            Quota::token_bucket(50_000, "1h").unwrap().capacity(PLENTY).unwrap()
+        }
+        Algorithm::Gcra => Quota::gcra(50_000, "1h").unwrap().burst(PLENTY).unwrap(),
+        _ => Quota::of(algorithm, PLENTY, "1h").unwrap(),
+    }
+}
+
+pub(crate) fn governor_quota(per_hour: u32, burst: u32) -> governor::Quota {
+    governor::Quota::per_hour(NonZeroU32::new(per_hour).unwrap())
+        .allow_burst(NonZeroU32::new(burst).unwrap())
+}
+
+fn governor_plenty() -> governor::Quota {
+    governor_quota(50_000, PLENTY)
+}
+
+fn ours<K: Hash + Eq>(quota: Quota, keys: u32) -> KeyedLimiter<K> {
+    KeyedLimiter::builder(quota).max_keys(1_000_000.max(keys as usize)).build()
+}
+
+fn with_foldhash<K: Hash + Eq + Clone>(
+    quota: governor::Quota,
+) -> RateLimiter<K, FoldMap<K>, DefaultClock> {
+    RateLimiter::new(quota, FoldMap::default(), DefaultClock::default())
+}
+
+fn text_key(index: u32, length: usize) -> String {
+    format!("{:0>length$x}", u64::from(index).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+}
+
+/// Warms up with every key once, and returns the timed round.
+fn warmed(load: Load, check: impl Fn(u32) -> bool + Sync) -> impl FnMut() -> f64 {
+    (0..load.keys).for_each(|index| _ = check(index));
+    move || load.time(&check)
+}
+
+/// Ours beside governor with its default hasher and with foldhash.
+fn keyed<K: Hash + Eq + Clone + Send + Sync, R: std::borrow::Borrow<K>>(
+    row: &Row<'_>,
+    options: &Options,
+    load: Load,
+    (quota, theirs): (Quota, governor::Quota),
+    targets: [Option<f64>; 2],
+    key: impl Fn(u32) -> R + Sync,
+) {
+    let (limiter, default, folded) =
+        (ours::<K>(quota, load.keys), RateLimiter::keyed(theirs), with_foldhash(theirs));
+    let [ours, default, folded] = medians(
+        options,
+        [
+            &mut warmed(load, |index| {
+                limiter.check(key(index).borrow()).is_ok_and(|outcome| outcome.is_allowed())
+            }),
+            &mut warmed(load, |index| default.check_key(key(index).borrow()).is_ok()),
+            &mut warmed(load, |index| folded.check_key(key(index).borrow()).is_ok()),
+        ],
+    );
+    row.versus("ns", ours, "governor", default, targets[0]);
+    row.versus("ns", ours, "governor with foldhash", folded, targets[1]);
+}
+
+pub(crate) fn run(options: &Options) {
+    let table = Table::start(options, "In memory");
+    let Options { keys, large, threads, .. } = *options;
+    let small = Load::hits(options, keys);
+    for algorithm in TARGETED {
+        let quotas = (plenty(algorithm), governor_plenty());
+        let addresses = [
+            (format!("{keys} addresses"), small, [Some(2.0), Some(1.0)]),
+            (format!("{large} addresses"), Load::hits(options, large), [Some(3.0), Some(2.0)]),
+            (
+                format!("{keys} addresses, {threads} threads"),
+                Load { threads, ..small },
+                [Some(2.0), None],
+            ),
+        ];
+        for (name, load, targets) in addresses {
+            table.rows(&format!("{algorithm}: {name}"), |row| {
+                keyed::<IpAddr, _>(row, options, load, quotas, targets, address)
+            });
+        }
+        table.rows(&format!("{algorithm}: {keys} text keys of 32 bytes"), |row| {
+            let texts: Vec<String> = (0..keys).map(|index| text_key(index, 32)).collect();
+            keyed::<String, _>(row, options, small, quotas, [Some(2.0), None], |index| {
+                &texts[index as usize]
+            });
+        });
+        for threads in [1, threads] {
+            table.rows(&format!("{algorithm}: global, {threads} thread(s)"), |row| {
+                let (load, limiter) = (Load { threads, ..small }, GlobalLimiter::new(quotas.0));
+                let peer = RateLimiter::direct(quotas.1);
+                let [ours, theirs] = medians(
+                    options,
+                    [&mut || load.time(|_| limiter.check().is_allowed()), &mut || {
+                        load.time(|_| peer.check().is_ok())
+                    }],
+                );
+                row.versus("ns", ours, "governor", theirs, Some(1.0));
+            });
+        }
+        growth(&table, options, algorithm);
+    }
+    untuned(&Table::start(options, "In memory, other inputs"), options);
+}
+
+fn growth(table: &Table<'_>, options: &Options, algorithm: Algorithm) {
+    let Options { large, huge, .. } = *options;
+    // Slow enough that no key is spent, and so dropped, during the run.
+    let quota = Quota::of(algorithm, 30, "30d").unwrap();
+    table.rows(&format!("{algorithm}: heap for each of {large} addresses"), |row| {
+        heap_per_key(row, quota, large, address);
+    });
+    table.rows(&format!("{algorithm}: heap for each of {large} text keys"), |row| {
+        heap_per_key(row, quota, large, |index| text_key(index, 32));
+    });
+    table.rows(&format!("{algorithm}: longest call on the way to {huge} keys"), |row| {
+        let longest = |check: &dyn Fn(IpAddr)| {
+            let timed = |index| {
+                let started = Instant::now();
+                check(address(index));
+                started.elapsed()
+            };
+            (0..huge).map(timed).max().unwrap_or_default().as_secs_f64() * 1e3
+        };
+        let [ours, theirs] = medians(
+            &Options { rounds: 3, only: String::new(), sections: Vec::new(), ..*options },
+            [
+                &mut || {
+                    let limiter = ours::<IpAddr>(quota, huge);
+                    longest(&|key| _ = black_box(limiter.check(&key)))
+                },
+                &mut || {
+                    let peer = RateLimiter::keyed(governor_plenty());
+                    longest(&|key| _ = black_box(peer.check_key(&key)))
+                },
+            ],
+        );
+        row.versus("ms", ours, "governor", theirs, Some(10.0));
+    });
+}
+
+fn heap_per_key<K: Hash + Eq + Clone>(
+    row: &Row<'_>,
+    quota: Quota,
+    keys: u32,
+    key: impl Fn(u32) -> K,
+) {
+    let ours = heap::of(|| {
+        let limiter = ours::<K>(quota, keys);
+        (0..keys).for_each(|index| _ = limiter.check(&key(index)));
+        assert_eq!(limiter.key_count(), keys as usize);
+        limiter
+    });
+    let theirs = heap::of(|| {
+        let peer = RateLimiter::keyed(governor_plenty());
+        (0..keys).for_each(|index| _ = peer.check_key(&key(index)));
+        peer
+    });
+    let (ours, theirs) = (ours / f64::from(keys), theirs / f64::from(keys));
+    // The target is 40 bytes.
+    let target =
+        (quota.algorithm() != Algorithm::SlidingLog).then(|| (theirs / 0.4).ceil() / 100.0);
+    row.versus("B", ours, "governor", theirs, target);
+}
+
+fn untuned(table: &Table<'_>, options: &Options) {
+    let Options { keys, large, huge, threads, .. } = *options;
+    let small = Load::hits(options, keys);
+    let window = (plenty(Algorithm::SlidingWindow), governor_plenty());
+    let addresses = |name: &str, load: Load, quotas| {
+        table.rows(name, |row| keyed::<IpAddr, _>(row, options, load, quotas, [None; 2], address));
+    };
+    for algorithm in [Algorithm::FixedWindow, Algorithm::SlidingLog, Algorithm::Gcra] {
+        addresses(&format!("{algorithm}: {keys} addresses"), small, (plenty(algorithm), window.1));
+    }
+    for algorithm in [Algorithm::SlidingWindow, Algorithm::SlidingLog, Algorithm::TokenBucket] {
+        let quotas = (Quota::of(algorithm, 1, "366d").unwrap(), governor_quota(1, 1));
+        addresses(&format!("{algorithm}: refusals"), Load { passes: false, ..small }, quotas);
+    }
+    let light = (Quota::token_bucket(1_000_000_000, "1s").unwrap(), governor_quota(PLENTY, PLENTY));
+    addresses("token-bucket: clients far below their limit", small, light);
+    addresses("one address", Load::hits(options, 1), window);
+    addresses(
+        &format!("one address, {threads} threads"),
+        Load { threads, ..Load::hits(options, 1) },
+        window,
+    );
+    addresses(&format!("{} addresses", large / 10), Load::hits(options, large / 10), window);
+    addresses(&format!("{huge} addresses"), Load::hits(options, huge), window);
+    table.rows(&format!("{large} addresses, skewed"), |row| {
+        // Half of all checks go to the first 0.4% of the keys.
+        let skewed = |index: u32| {
+            address(((f64::from(index) / f64::from(large)).powi(8) * f64::from(large)) as u32)
+        };
+        keyed::<IpAddr, _>(row, options, Load::hits(options, large), window, [None; 2], skewed);
+    });
+    table.rows(&format!("{keys} IPv6 addresses"), |row| {
+        let v6 = |index: u32| {
+            IpAddr::from(Ipv6Addr::from(0x2001_0db8 << 96 | u128::from(index) << 72 | 1))
+        };
+        keyed::<IpAddr, _>(row, options, small, window, [None; 2], v6);
+    });
+    table.rows("1000 text keys of 4 KiB", |row| {
+        let texts: Vec<String> = (0..1_000).map(|index| text_key(index, 4_096)).collect();
+        let load = Load { checks: options.checks / 20, ..Load::hits(options, 1_000) };
+        keyed::<String, _>(row, options, load, window, [None; 2], |index| &texts[index as usize]);
+    });
+    table.rows("reading every field of the result", |row| {
+        let limiter = ours::<IpAddr>(window.0, keys);
+        let peer = RateLimiter::keyed(window.1).with_middleware::<StateInformationMiddleware>();
+        let [ours, theirs] = medians(
+            options,
+            [
+                &mut warmed(small, |index| {
+                    black_box(limiter.check(&address(index)).unwrap()).is_allowed()
+                }),
+                &mut warmed(small, |index| {
+                    peer.check_key(&address(index))
+                        .is_ok_and(|s| black_box(s.remaining_burst_capacity()) > 0)
+                }),
+            ],
+        );
+        row.versus("ns", ours, "governor, remaining only", theirs, None);
+    });
+    by_name(table, options);
+    new_keys(table, options);
+}
+
+fn by_name(table: &Table<'_>, options: &Options) {
+    let texts: Vec<String> = (0..options.keys).map(|index| text_key(index, 32)).collect();
+    for threads in [1, options.threads] {
+        table.rows(&format!("`Limiter::check`, text keys, {threads} thread(s)"), |row| {
+            let load = Load { threads, ..Load::hits(options, options.keys) };
+            let limiter = Limiter::new(
+                Rules::builder().rule("api", Rule::new(PLENTY, "1h")).build().unwrap(),
+            );
+            let peer = tokio_rate_limit::RateLimiter::builder()
+                .requests_per_second(50)
+                .burst(1_000_000_000)
+                .build()
+                .unwrap();
+            let runtime =
+                tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+            let _entered = runtime.enter();
+            let [ours, theirs] = medians(
+                options,
+                [
+                    &mut warmed(load, |index| {
+                        at_once(limiter.check("api", &texts[index as usize])).unwrap().is_allowed()
+                    }),
+                    &mut warmed(load, |index| peer.check(&texts[index as usize]).permitted),
+                ],
+            );
+            row.versus("ns", ours, "tokio-rate-limit", theirs, None);
+        });
+    }
+}
+
+fn new_keys(table: &Table<'_>, options: &Options) {
+    let large = options.large;
+    let quota = Quota::new(100, "1h").unwrap();
+    let add = |limiter: &KeyedLimiter<IpAddr>, from: u32| {
+        time_each(large, |index| _ = black_box(limiter.check(&address(from + index))))
+    };
+    for (name, quota) in
+        [("new keys", quota), ("sliding-log: new keys", Quota::new(10, "1h").unwrap())]
+    {
+        table.rows(&format!("{name}, up to {large}"), |row| {
+            let [ours, theirs] = medians(
+                options,
+                [&mut || add(&ours(quota, large), 0), &mut || {
+                    let peer = RateLimiter::keyed(governor_plenty());
+                    time_each(large, |index| _ = black_box(peer.check_key(&address(index))))
+                }],
+            );
+            row.versus("ns", ours, "governor", theirs, None);
+        });
+    }
+    table.rows(&format!("sliding-log: heap for each of {large} addresses"), |row| {
+        heap_per_key(row, Quota::new(10, "1h").unwrap(), large, address);
+    });
+    for (name, when_full) in [("evicting", WhenFull::Evict), ("refusing", WhenFull::Refuse)] {
+        table.rows(&format!("new keys at a full table, {name}"), |row| {
+            let limiter =
+                KeyedLimiter::builder(quota).max_keys(large as usize).when_full(when_full).build();
+            add(&limiter, 0);
+            let mut from = 0;
+            let [ours] = medians(
+                options,
+                [&mut || {
+                    from += large;
+                    add(&limiter, from)
+                }],
+            );
+            row.alone(&figure(ours, "ns"));
+        });
+    }
+    table.rows(&format!("pruning {large} spent keys, for each"), |row| {
+        let [ours, theirs] = medians(
+            options,
+            [
+                &mut || {
+                    let clock = ManualClock::default();
+                    let limiter = KeyedLimiter::builder(quota)
+                        .max_keys(large as usize)
+                        .clock(clock.clone())
+                        .build();
+                    add(&limiter, 0);
+                    clock.advance(Duration::from_secs(7_200));
+                    time_each(1, |_| assert_eq!(limiter.prune(), large as usize)) / f64::from(large)
+                },
+                &mut || {
+                    let clock = governor::clock::FakeRelativeClock::default();
+                    let peer =
+                        RateLimiter::dashmap_with_clock(governor_quota(100, 100), clock.clone());
+                    (0..large).for_each(|index| _ = peer.check_key(&address(index)));
+                    clock.advance(Duration::from_secs(7_200));
+                    let prune = |_| {
+                        peer.retain_recent();
+                        peer.shrink_to_fit();
+                    };
+                    time_each(1, prune) / f64::from(large)
+                },
+            ],
+        );
+        row.versus("ns", ours, "governor", theirs, None);
+    });
+}

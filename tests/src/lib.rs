@@ -1,0 +1,12 @@
+//! The real servers that the tests and benchmarks run on. Each listens on a free loopback port
+//! and ends when it is dropped.
+
+mod process;
+mod redis_server;
+mod rest_front;
+mod workerd;
+
+pub use process::{Process, free_port, repository, wait_until};
+pub use redis_server::{Redis, RedisCluster, RedisSentinel};
+pub use rest_front::{READ_ONLY_TOKEN, RestFront, TOKEN};
+pub use workerd::Workerd;

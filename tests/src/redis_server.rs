@@ -1,0 +1,199 @@
+//! Redis alone, under Sentinel, and as a Cluster. `REDIS_SERVER` names the program.
+
+use std::process::{Command, Stdio};
+
+use redis::{FromRedisValue, RedisResult};
+use tempfile::TempDir;
+
+use crate::{Process, free_port, wait_until};
+
+/// One server.
+#[derive(Debug)]
+pub struct Redis {
+    /// The running server.
+    pub process: Process,
+    /// Where it listens.
+    pub port: u16,
+    command: Command,
+    _directory: TempDir,
+}
+
+impl Redis {
+    /// A server that saves nothing.
+    pub fn start() -> Self {
+        Self::with_config("")
+    }
+
+    /// A server with further lines of configuration.
+    pub fn with_config(lines: &str) -> Self {
+        Self::launch(&format!("save \"\"\nrepl-diskless-sync-delay 0\n{lines}"), &[])
+    }
+
+    fn launch(lines: &str, arguments: &[&str]) -> Self {
+        let (directory, port) = (TempDir::new().unwrap(), free_port());
+        let config = directory.path().join("redis.conf");
+        std::fs::write(&config, format!("bind 127.0.0.1\nport {port}\n{lines}\n")).unwrap();
+        let mut command =
+            Command::new(std::env::var("REDIS_SERVER").unwrap_or("redis-server".into()));
+        command.arg(config).args(arguments).current_dir(&directory).stdout(Stdio::null());
+        Self {
+            process: Process::listening(&mut command, port),
+            port,
+            command,
+            _directory: directory,
+        }
+    }
+
+    /// Starts the server again on the same port, killing it first if it runs.
+    pub fn restart(&mut self) {
+        self.process.kill();
+        self.process = Process::listening(&mut self.command, self.port);
+    }
+
+    /// Its URL.
+    pub fn url(&self) -> String {
+        format!("redis://127.0.0.1:{}", self.port)
+    }
+
+    /// Runs one command.
+    pub fn try_run<T: FromRedisValue>(&self, words: &[&str]) -> RedisResult<T> {
+        redis::Cmd::new().arg(words).query(&mut redis::Client::open(self.url())?.get_connection()?)
+    }
+
+    /// Runs one command that must succeed, whose words are separated by spaces.
+    pub fn run<T: FromRedisValue>(&self, line: &str) -> T {
+        self.try_run(&Vec::from_iter(line.split(' ')))
+            .unwrap_or_else(|error| panic!("{line}: {error}"))
+    }
+
+    /// A field of `INFO`.
+    pub fn info(&self, field: &str) -> Option<String> {
+        let info: String = self.run("INFO everything");
+        info.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.to_owned()))
+    }
+
+    /// How often the server has run these commands, inside scripts too.
+    pub fn calls_of(&self, commands: &[&str]) -> u64 {
+        let calls = |command: &&str| {
+            let line = self.info(&format!("cmdstat_{command}"))?;
+            line.strip_prefix("calls=")?.split(',').next()?.parse::<u64>().ok()
+        };
+        commands.iter().filter_map(calls).sum()
+    }
+
+    /// The processor time that the server has used, in seconds.
+    pub fn cpu_seconds(&self) -> f64 {
+        ["used_cpu_sys", "used_cpu_user"]
+            .map(|field| self.info(field).unwrap().parse::<f64>().unwrap())
+            .iter()
+            .sum()
+    }
+
+    /// Every key.
+    pub fn keys(&self) -> Vec<String> {
+        self.run("KEYS *")
+    }
+}
+
+/// Three primaries.
+#[derive(Debug)]
+pub struct RedisCluster {
+    /// The servers, each with a third of the slots, and after them any replicas.
+    pub nodes: Vec<Redis>,
+    bus_port: u16,
+}
+
+impl RedisCluster {
+    /// A Cluster that serves every slot.
+    pub fn start() -> Self {
+        let mut cluster = Self { nodes: Vec::new(), bus_port: 0 };
+        for slots in ["0 5460", "5461 10922", "10923 16383"] {
+            cluster.join().run::<()>(&format!("CLUSTER ADDSLOTSRANGE {slots}"));
+        }
+        cluster.wait_until_whole();
+        cluster
+    }
+
+    fn join(&mut self) -> &Redis {
+        let bus_port = free_port();
+        let node = Redis::with_config(&format!(
+            "cluster-enabled yes\ncluster-port {bus_port}\ncluster-node-timeout 2000\ncluster-require-full-coverage no"
+        ));
+        match self.nodes.first() {
+            Some(first) => {
+                node.run(&format!("CLUSTER MEET 127.0.0.1 {} {}", first.port, self.bus_port))
+            }
+            None => self.bus_port = bus_port,
+        }
+        self.nodes.push(node);
+        self.nodes.last().unwrap()
+    }
+
+    fn wait_until_whole(&self) {
+        let known = format!("cluster_known_nodes:{}", self.nodes.len());
+        wait_until("the Cluster is whole", || {
+            self.nodes.iter().all(|node| {
+                let info: String = node.run("CLUSTER INFO");
+                ["cluster_state:ok", "cluster_slots_ok:16384", &known]
+                    .iter()
+                    .all(|line| info.contains(line))
+            })
+        });
+    }
+
+    /// Adds a replica of the node at `primary`.
+    pub fn add_replica(&mut self, primary: usize) {
+        let id: String = self.nodes[primary].run("CLUSTER MYID");
+        self.join();
+        self.wait_until_whole();
+        let replica = self.nodes.last().unwrap();
+        replica.run::<()>(&format!("CLUSTER REPLICATE {id}"));
+        wait_until("the replica is known", || {
+            replica.info("master_link_status").as_deref() == Some("up")
+                && self
+                    .nodes
+                    .iter()
+                    .all(|node| node.run::<String>("CLUSTER NODES").contains("slave"))
+        });
+    }
+
+    /// Its URL, naming every node.
+    pub fn url(&self) -> String {
+        let nodes: Vec<_> =
+            self.nodes.iter().map(|node| format!("127.0.0.1:{}", node.port)).collect();
+        format!("redis+cluster://{}", nodes.join(","))
+    }
+}
+
+/// A primary named `main`, its replica, and one sentinel.
+#[derive(Debug)]
+pub struct RedisSentinel {
+    /// The first primary.
+    pub primary: Redis,
+    /// The one that takes over.
+    pub replica: Redis,
+    /// The one that decides.
+    pub sentinel: Redis,
+}
+
+impl RedisSentinel {
+    /// A group that is ready to fail over.
+    pub fn start() -> Self {
+        let primary = Redis::start();
+        let replica = Redis::with_config(&format!("replicaof 127.0.0.1 {}", primary.port));
+        wait_until("the replica is in step", || {
+            replica.info("master_link_status").as_deref() == Some("up")
+        });
+        let monitor = format!(
+            "sentinel monitor main 127.0.0.1 {} 1\nsentinel down-after-milliseconds main 1000\n\
+             sentinel failover-timeout main 3000",
+            primary.port,
+        );
+        let sentinel = Redis::launch(&monitor, &["--sentinel"]);
+        wait_until("the sentinel knows the replica", || {
+            let replicas: Vec<Vec<String>> = sentinel.run("SENTINEL REPLICAS main");
+            replicas.iter().flatten().any(|word| word == "ok")
+        });
+        Self { primary, replica, sentinel }
+    }
+}
