@@ -69,7 +69,7 @@ impl fmt::Display for Algorithm {
 /// assert!(Quota::per_minute(0).is_err());
 /// # Ok::<(), tidegate_core::ConfigError>(())
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "serde", serde(try_from = "QuotaFields", into = "QuotaFields"))]
 pub struct Quota {
@@ -77,6 +77,9 @@ pub struct Quota {
     pub(crate) limit: NonZeroU32,
     pub(crate) capacity: u32,
     pub(crate) window: NonZeroU64,
+    /// The quotient and remainder of window/limit, which spare most charges a division.
+    pub(crate) interval: Micros,
+    pub(crate) interval_remainder: u32,
 }
 
 impl Quota {
@@ -146,7 +149,10 @@ impl Quota {
         }
         let window = NonZeroU64::new(parse_window("window", window)?).unwrap_or(NonZeroU64::MIN);
         let capacity = if algorithm == Algorithm::Gcra { 1 } else { limit.get() };
-        Ok(Self { algorithm, limit, capacity, window })
+        let divisor = NonZeroU64::from(limit);
+        let (interval, interval_remainder) =
+            (window.get() / divisor, (window.get() % divisor) as u32);
+        Ok(Self { algorithm, limit, capacity, window, interval, interval_remainder })
     }
 
     /// Sets how much a token bucket holds. The default is its limit.
@@ -219,6 +225,13 @@ impl Quota {
     #[inline]
     pub(crate) fn scaled(&self, amount: u64) -> u128 {
         u128::from(amount) * u128::from(self.window.get())
+    }
+}
+
+impl fmt::Debug for Quota {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { algorithm, limit, capacity, .. } = self;
+        write!(f, "Quota({algorithm}, {limit} in {:?}, capacity {capacity})", self.window())
     }
 }
 

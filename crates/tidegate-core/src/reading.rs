@@ -41,6 +41,7 @@ impl Reading {
     }
 
     /// The reading of a key that was not consulted, and so counts as having room.
+    #[inline]
     pub fn untouched(now: Micros) -> Self {
         Self::of_counter(Counter::default(), true, now)
     }

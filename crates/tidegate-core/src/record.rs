@@ -1,7 +1,5 @@
 //! Everything stored for one key, and the reference meaning of every store operation.
 
-use std::borrow::BorrowMut;
-
 use crate::{
     Algorithm, Ask, Counter, Micros, Op, Quota, Reading, Readings, StoreError, StoreErrorKind,
     Usage,
@@ -30,30 +28,23 @@ impl From<Counter> for Record {
 
 impl Record {
     /// Runs `op` on `records`, each under the ask at the same place in `asks`.
-    pub fn apply(
-        op: Op,
-        asks: &[Ask],
-        records: &mut [impl BorrowMut<Record>],
-        now: Micros,
-    ) -> Readings {
-        let admitted = op == Op::Charge && Self::admit(asks, records, now);
-        let pairs = asks.iter().zip(records);
-        pairs.map(|(ask, record)| record.borrow_mut().apply_one(op, ask, admitted, now)).collect()
+    pub fn apply(op: Op, asks: &[Ask], records: &mut [Record], now: Micros) -> Readings {
+        let admitted = asks.iter().zip(&*records).all(|(ask, record)| record.admits(ask, now));
+        asks.iter()
+            .zip(records)
+            .map(|(ask, record)| record.apply_one(op, ask, admitted, now))
+            .collect()
     }
 
-    /// [`Record::apply`] for a call with one item.
+    /// Whether this rule lets the request through: it has room, or is a shadow.
     #[inline]
-    pub fn apply_alone(&mut self, op: Op, ask: &Ask, now: Micros) -> Reading {
-        self.apply_one(op, ask, true, now)
+    pub fn admits(&self, ask: &Ask, now: Micros) -> bool {
+        ask.shadow || self.fits(ask, now)
     }
 
-    /// Whether a charge would be admitted: every rule that is not a shadow has room.
-    pub fn admit(asks: &[Ask], records: &[impl BorrowMut<Record>], now: Micros) -> bool {
-        asks.iter().zip(records).all(|(ask, record)| ask.shadow || record.borrow().fits(ask, now))
-    }
-
+    /// One item's part of [`Record::apply`]. `admitted` says whether all the others admit it.
     #[inline]
-    fn apply_one(&mut self, op: Op, ask: &Ask, admitted: bool, now: Micros) -> Reading {
+    pub fn apply_one(&mut self, op: Op, ask: &Ask, admitted: bool, now: Micros) -> Reading {
         let ok = match op {
             Op::Charge => self.charge(ask, admitted, now),
             Op::Peek => self.fits(ask, now),

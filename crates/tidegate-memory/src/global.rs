@@ -129,12 +129,12 @@ impl GlobalLimiter {
     fn apply(&self, op: Op, ask: Ask) -> Reading {
         if self.quota.algorithm() == Algorithm::SlidingLog {
             let mut log = self.log.lock().unwrap_or_else(PoisonError::into_inner);
-            return log.apply_alone(op, &ask, self.time.now());
+            return log.apply_one(op, &ask, true, self.time.now());
         }
         loop {
             let seen = self.counter.0.load(Ordering::Acquire);
             let mut record = Record::from(unpack(seen));
-            let reading = record.apply_alone(op, &ask, self.time.now());
+            let reading = record.apply_one(op, &ask, true, self.time.now());
             if self.swap(seen, record.as_counter().unwrap_or_default()).is_ok() {
                 return reading;
             }

@@ -127,6 +127,7 @@ impl Keys {
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn charge_any(&self, id: u64, cost: u32) -> Result<Outcome, CheckError> {
         Ok(self.run(Op::Charge, id, Ask::new(self.quota, cost))?.outcome(&self.quota, cost))

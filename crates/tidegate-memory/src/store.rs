@@ -6,7 +6,7 @@ use std::{
 };
 
 use tidegate_core::{
-    BoxFuture, Call, Quota, Readings, Store, StoreError, StoreErrorKind, TimeSource,
+    BoxFuture, Call, Quota, Reading, Readings, Store, StoreError, StoreErrorKind, TimeSource,
 };
 
 use crate::{Bounds, Entry, Table};
@@ -65,8 +65,12 @@ impl MemoryStore {
             ask: item.ask,
         });
         let clock = || call.now.unwrap_or_else(|| TimeSource::system().now());
-        Table::run(call.op, &entries.collect::<Vec<_>>(), clock)
-            .map_err(|full| StoreError::new(StoreErrorKind::Overloaded, full))
+        let mut readings = Readings::from_elem(Reading::untouched(0), tables.len());
+        Table::run(call.op, &Vec::from_iter(entries), clock, |place, reading| {
+            readings[place] = reading
+        })
+        .map_err(|full| StoreError::new(StoreErrorKind::Overloaded, full))?;
+        Ok(readings)
     }
 }
 

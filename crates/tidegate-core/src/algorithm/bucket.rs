@@ -22,15 +22,25 @@ pub(super) struct Bucket<'a> {
     /// The limit at the last charge.
     rate: NonZeroU64,
     empty_at: Micros,
+    rounding: u32,
 }
 
 impl<'a> Bucket<'a> {
     #[inline(always)]
     pub(super) fn at(counter: Counter, quota: &'a Quota, now: Micros) -> Self {
-        let to_drain = counter.spent_at.saturating_sub(now);
-        let level = (u128::from(to_drain) * u128::from(counter.second))
-            .saturating_sub(counter.first.into());
-        Self { quota, now, level, rate: divisor(counter.second), empty_at: now + to_drain }
+        let Counter { spent_at: empty_at, first: rounding, second: rate } = counter;
+        if empty_at <= now || rounding >= rate {
+            return Self {
+                quota,
+                now,
+                level: 0,
+                rate: quota.limit.into(),
+                empty_at: now,
+                rounding: 0,
+            };
+        }
+        let level = u128::from(empty_at - now) * u128::from(rate) - u128::from(rounding);
+        Self { quota, now, level, rate: divisor(rate), empty_at, rounding }
     }
 
     #[inline(always)]
@@ -58,7 +68,16 @@ impl<'a> Bucket<'a> {
 
     #[inline(always)]
     pub(super) fn add(&self, cost: u32) -> Counter {
-        self.store(self.raised(cost.into()), self.quota.limit.into())
+        let Quota { limit, interval, interval_remainder, .. } = *self.quota;
+        if cost != 1 || self.rate != limit.into() {
+            return self.store(self.raised(cost.into()), limit.into());
+        }
+        let (rounding, borrows) = self.rounding.overflowing_sub(interval_remainder);
+        Counter {
+            spent_at: self.empty_at + interval + u64::from(borrows),
+            first: rounding.wrapping_add(if borrows { limit.get() } else { 0 }),
+            second: limit.get(),
+        }
     }
 
     pub(super) fn add_saturating(&self, cost: u32) -> Counter {

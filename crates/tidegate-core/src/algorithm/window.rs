@@ -26,8 +26,10 @@ impl<'a> Window<'a> {
         let (end, current, previous) = if now < stored_end {
             (stored_end, counter.first, counter.second)
         } else if now < counter.spent_at {
+            std::hint::cold_path();
             (counter.spent_at, 0, counter.first)
         } else {
+            std::hint::cold_path();
             (now - now % quota.window + quota.window.get(), 0, 0)
         };
         Self { quota, now, end, current, previous }
@@ -53,7 +55,9 @@ impl<'a> Window<'a> {
 
     #[inline(always)]
     pub(super) fn fits(&self, cost: u32) -> bool {
-        self.room_after(cost.into()).is_some_and(|room| self.carried() <= self.quota.scaled(room))
+        self.room_after(cost.into()).is_some_and(|room| {
+            u64::from(self.previous) <= room || self.carried() <= self.quota.scaled(room)
+        })
     }
 
     #[inline(always)]

@@ -65,19 +65,27 @@ impl TimeSource {
     /// The current time.
     #[inline(always)]
     pub fn now(&self) -> Micros {
-        self.supplied_now().unwrap_or_else(|| self.wall.now())
+        match &self.supplied {
+            None => self.wall.now(),
+            Some(clock) => read(&**clock),
+        }
     }
 
     /// The current time, if the caller supplied the clock.
     #[inline(always)]
     pub fn supplied_now(&self) -> Option<Micros> {
-        self.supplied.as_ref().map(|clock| micros(clock.now()))
+        self.supplied.as_deref().map(read)
     }
 
     /// Ends once the clock has reached `time`.
     pub fn sleep_until(&self, time: Micros) -> BoxFuture<'_, ()> {
         self.supplied.as_deref().unwrap_or(&SystemClock).sleep_until(Duration::from_micros(time))
     }
+}
+
+#[cold]
+fn read(clock: &dyn Clock) -> Micros {
+    micros(clock.now())
 }
 
 impl fmt::Debug for TimeSource {

@@ -13,14 +13,14 @@ use std::{
 
 use crate::{MAX_TIME, Micros};
 
-/// Time is kept here in 1/1024 µs, so that rounding never makes it step back.
-const FRACTION_BITS: u32 = 10;
+/// Time is kept here in eighths of a microsecond, so that rounding never makes it step back.
+const FRACTION_BITS: u32 = 3;
 const MICROSECOND: u64 = 1 << FRACTION_BITS;
 const LONGEST_GAP: u64 = 1_000 * MICROSECOND;
 
 pub(super) struct WallClock {
     counter: quanta::Clock,
-    /// Time per cycle, times 2^32.
+    /// Time per cycle, times 2^64; or 0 for a counter too coarse to use.
     cycle_length: u64,
     /// Wall time less counter time.
     offset: AtomicU64,
@@ -39,11 +39,11 @@ impl WallClock {
     pub(super) fn shared() -> &'static Self {
         static CLOCK: LazyLock<WallClock> = LazyLock::new(|| {
             let counter = quanta::Clock::new();
-            let cycle_length = fine(counter.delta(0, 1 << 32));
+            let cycle_length = fine(counter.delta(0, 1 << 32)).checked_mul(1 << 32).unwrap_or(0);
             WallClock {
                 counter,
                 // A little slow, so that each measurement moves time forward.
-                cycle_length: cycle_length - cycle_length / 4_096,
+                cycle_length: cycle_length - cycle_length / 2_048,
                 offset: AtomicU64::new(0),
                 measured_at: AtomicU64::new(u64::MAX / 2),
                 started: Instant::now(),
@@ -55,7 +55,7 @@ impl WallClock {
 
     #[inline(always)]
     fn counter_time(&self) -> u64 {
-        ((u128::from(self.counter.raw()) * u128::from(self.cycle_length)) >> 32) as u64
+        ((u128::from(self.counter.raw()) * u128::from(self.cycle_length)) >> 64) as u64
     }
 
     #[inline(always)]
@@ -79,7 +79,7 @@ impl WallClock {
         let after = self.counter_time();
         let now = follower.follow(fine(uptime), fine(wall));
         // A thread that was interrupted between the readings has measured nothing.
-        if after.wrapping_sub(before) < 4 * MICROSECOND {
+        if after.wrapping_sub(before) < 4 * MICROSECOND && self.cycle_length > 0 {
             self.offset.store(now.wrapping_sub(before), Ordering::Relaxed);
             self.measured_at.store(before, Ordering::Release);
         }

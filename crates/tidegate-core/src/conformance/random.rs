@@ -91,8 +91,9 @@ async fn compare_sequence(
         };
 
         let asks: Vec<Ask> = items[range.clone()].iter().map(|item| item.ask).collect();
-        let admitted = op == Op::Charge && Record::admit(&asks, &records[range.clone()], now);
         let wanted = Record::apply(op, &asks, &mut records[range.clone()], now);
+        let admitted =
+            op == Op::Charge && asks.iter().zip(&wanted).all(|(ask, got)| ask.shadow || got.ok);
         let got = subject.call(op, &items[range.clone()], Some(now)).await?;
         for ((index, ask), (got, want)) in range.zip(&asks).zip(got.iter().zip(&wanted)) {
             let what = || format!("step {step}, {op:?} at {now} with {ask:?}");

@@ -22,7 +22,7 @@ use std::{
 use foldhash::{SharedSeed, quality::SeedableRandomState};
 pub use operate::Entry;
 use shard::Shard;
-use tidegate_core::{Micros, Quota, Reading, Seldom, TimeSource};
+use tidegate_core::{Algorithm, Micros, Quota, Reading, Seldom, TimeSource};
 
 /// What a table does with a new key when it is full.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -58,6 +58,9 @@ impl Default for Bounds {
     }
 }
 
+/// Keeps an id from being 0. This bit chooses neither the shard nor the slot.
+const NOT_EMPTY: u64 = 1 << 16;
+
 /// A lock is held for nanoseconds, so it spins: releasing a sleeping lock costs a second atomic
 /// operation on every check. A thread that finds it taken yields, in case the holder was preempted.
 type Lock<T> = spin::mutex::SpinMutex<T, Patient>;
@@ -66,6 +69,8 @@ type Guard<'a> = spin::mutex::SpinMutexGuard<'a, Shard, Patient>;
 struct Patient;
 
 impl spin::RelaxStrategy for Patient {
+    #[cold]
+    #[inline(never)]
     fn relax() {
         thread_local!(static SPINS: std::cell::Cell<u8> = const { std::cell::Cell::new(0) });
         SPINS.set(SPINS.get().wrapping_add(1));
@@ -137,7 +142,7 @@ impl Table {
     /// The fingerprint of `key`.
     #[inline(always)]
     pub fn id_of(&self, key: &(impl Hash + ?Sized)) -> u64 {
-        self.hasher.hash_one(key).max(1)
+        self.hasher.hash_one(key) | NOT_EMPTY
     }
 
     /// The fingerprint of the counter that `key` has under `quota`'s algorithm and window.
@@ -146,7 +151,7 @@ impl Table {
         let mut hasher = self.hasher.build_hasher();
         hasher.write(key);
         hasher.write_u64(quota.window_micros() << 3 | quota.algorithm() as u64);
-        hasher.finish().max(1)
+        hasher.finish() | NOT_EMPTY
     }
 
     /// The number of keys held, spent or not.
@@ -165,8 +170,8 @@ impl Table {
         self.shards[id as usize & (self.shards.len() - 1)].0.lock()
     }
 
-    /// The short way for the common charge: a known key with a plain counter, and no penalty to
-    /// start. `None` means that nothing was done and [`Table::run`] must decide.
+    /// The short way for the common charge: a known key with a plain counter. `None` means that
+    /// nothing was done and [`Entry::run`] must decide. A refusal from here has started no penalty.
     #[inline(always)]
     pub fn try_charge(
         &self,
@@ -175,26 +180,22 @@ impl Table {
         cost: u32,
         time: &TimeSource,
     ) -> Option<Reading> {
-        if cost == 0 || quota.algorithm() == tidegate_core::Algorithm::SlidingLog {
+        if cost == 0 || quota.algorithm() == Algorithm::SlidingLog {
+            return None;
+        }
+        let now = time.now();
+        if now >= self.next_sweep_at.load(Relaxed) {
             return None;
         }
         let mut shard = self.lock(id);
-        // Read under the lock, so that racing threads see time in the order in which they charge.
-        let now = time.now();
-        let position = shard.slots.find(id)?;
-        let slot = &mut shard.slots[position];
-        if slot.record_index().is_some() || now >= self.next_sweep_at.load(Relaxed) {
-            return None;
-        }
+        let slot = shard.slots.get_mut(id).filter(|slot| slot.record_index().is_none())?;
         if let Some(charged) = slot.counter().try_charge(quota, cost, now) {
-            *slot = slot::Slot::of_counter(id, charged);
+            slot.set_counter(charged);
             return Some(Reading::of_counter(charged, true, now));
         }
-        let reading = Reading::of_counter(slot.counter(), false, now);
-        if slot.waits_until() <= now {
-            slot.wait_until(now + reading.outcome(quota, cost).wait_micros());
-        }
-        Some(reading)
+        // Another thread may have charged at a later time than `now`, which makes the key look
+        // fuller than it is. So a first refusal is left to a clock that is read under the lock.
+        (slot.waits_until() > now).then(|| Reading::of_counter(slot.counter(), false, now))
     }
 }
 

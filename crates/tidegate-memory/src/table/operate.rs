@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
-use tidegate_core::{Algorithm, Ask, CheckError, Micros, Op, Reading, Readings, Record};
+use tidegate_core::{Algorithm, Ask, CheckError, Micros, Op, Reading, Record};
 
 use super::{
     Guard, Table,
@@ -43,44 +43,51 @@ struct Held<'a> {
 type Few<T> = SmallVec<[T; 4]>;
 
 impl Table {
-    /// Runs `op` on `entries`, each of which must be in a different table.
+    /// Runs `op` on `entries`, each of which must be in a different table, and gives `answer` each
+    /// one's place and reading.
     pub fn run(
         op: Op,
         entries: &[Entry<'_>],
         clock: impl Fn() -> Micros,
-    ) -> Result<Readings, CheckError> {
-        if let [entry] = entries {
-            return entry.run(op, clock).map(|reading| Readings::from_elem(reading, 1));
+        mut answer: impl FnMut(usize, Reading),
+    ) -> Result<(), CheckError> {
+        match entries {
+            [] => return Ok(()),
+            [entry] => return entry.run(op, clock).map(|reading| answer(0, reading)),
+            _ => {}
         }
         // One order of locking for all callers, so that none waits for another in a circle.
-        let mut order: Few<usize> = (0..entries.len()).collect();
-        order.sort_unstable_by_key(|&index| std::ptr::from_ref(entries[index].table));
-        let mut shortages: Few<Shortage> = Few::from_elem(Shortage::MakeRoom, entries.len());
-        let asks: Few<Ask> = order.iter().map(|&index| entries[index].ask).collect();
+        let mut order = Few::new();
+        (0..entries.len()).for_each(|place| order.push((place, Shortage::MakeRoom)));
+        order.sort_unstable_by_key(|&(place, _)| std::ptr::from_ref(entries[place].table));
         loop {
-            let mut held: Few<Held<'_>> =
-                order.iter().map(|&index| entries[index].hold()).collect();
+            let mut all = Few::new();
+            order
+                .iter()
+                .for_each(|&(place, _)| all.push((entries[place].hold(), Record::default())));
             let now = clock();
-            let at = held.iter().fold(now, |at, held| held.not_before(at));
-            let mut records: Few<Record> = held.iter_mut().map(Held::lend).collect();
-            let admitted = Record::admit(&asks, &records, at);
-            let short = (0..held.len()).find(|&place| {
-                !held[place].reserve(op, admitted, &records[place], shortages[place], at)
+            let at = all.iter().fold(now, |at, (held, _)| held.not_before(at));
+            let mut admitted = true;
+            for (held, record) in &mut all {
+                *record = held.lend();
+                admitted &= record.admits(&held.entry.ask, at);
+            }
+            let short = all.iter_mut().zip(&order).position(|((held, record), &(_, shortage))| {
+                !held.reserve(op, admitted, record, shortage, at)
             });
-            if let Some(place) = short {
-                held.into_iter().zip(records).for_each(|(held, record)| held.store(record, None));
-                shortages[place] = entries[order[place]].relieve(at)?;
+            if let Some(short) = short {
+                all.drain(..).for_each(|(held, record)| held.store(record, None));
+                order[short].1 = entries[order[short].0].relieve(at)?;
                 continue;
             }
-            let mut readings = Record::apply(op, &asks, &mut records, at);
-            let mut in_order = readings.clone();
-            for (place, (held, record)) in held.into_iter().zip(records).enumerate() {
-                readings[place].now = now;
-                in_order[order[place]] = readings[place];
-                held.finish(op, record, &readings[place], shortages[place]);
+            for ((held, mut record), &(place, shortage)) in all.drain(..).zip(&order) {
+                let reading =
+                    Reading { now, ..record.apply_one(op, &held.entry.ask, admitted, at) };
+                held.finish(op, record, &reading, shortage);
+                answer(place, reading);
             }
             entries.iter().for_each(|entry| entry.tidy(op, now));
-            return Ok(in_order);
+            return Ok(());
         }
     }
 }
@@ -92,6 +99,13 @@ impl<'a> Entry<'a> {
         loop {
             let mut held = self.hold();
             let now = clock();
+            if let (Op::Charge, Some(position)) = (op, held.position)
+                && let Some(reading) = held.shard.charge_record(position, &self.ask, now)
+            {
+                drop(held);
+                self.tidy(op, now);
+                return Ok(reading);
+            }
             let at = held.not_before(now);
             let mut record = held.lend();
             if !held.reserve(op, true, &record, shortage, at) {
@@ -99,7 +113,7 @@ impl<'a> Entry<'a> {
                 shortage = self.relieve(at)?;
                 continue;
             }
-            let reading = Reading { now, ..record.apply_alone(op, &self.ask, at) };
+            let reading = Reading { now, ..record.apply_one(op, &self.ask, true, at) };
             held.finish(op, record, &reading, shortage);
             self.tidy(op, now);
             return Ok(reading);

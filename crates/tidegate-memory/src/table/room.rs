@@ -58,7 +58,7 @@ impl Table {
         let mut search = VictimSearch {
             quota: &self.quota,
             now,
-            start: self.id_of(&(id, self.evictions())),
+            offset: (self.id_of(&(id, self.evictions())) % 32) as usize,
             spare: id,
             spare_waiting,
             patience: PATIENCE,

@@ -1,6 +1,6 @@
 //! The keys behind one lock.
 
-use tidegate_core::{Micros, Quota, Record};
+use tidegate_core::{Algorithm, Ask, Micros, Op, Quota, Reading, Record};
 
 use super::{slot::Slot, slots::Slots};
 
@@ -44,6 +44,31 @@ impl Shard {
             Some(index) => std::mem::take(&mut self.records[index]),
             None => slot.counter().into(),
         }
+    }
+
+    /// Charges the record at `position` where it lies, unless that needs more room.
+    #[inline]
+    pub(super) fn charge_record(
+        &mut self,
+        position: usize,
+        ask: &Ask,
+        now: Micros,
+    ) -> Option<Reading> {
+        let slot = &mut self.slots[position];
+        let index = slot.record_index()?;
+        let record = &mut self.records[index];
+        if units(record.log_len_after(ask.cost, now)) != units(record.log_len())
+            && ask.quota.algorithm() == Algorithm::SlidingLog
+            && record.fits(ask, now)
+        {
+            return None;
+        }
+        let reading = record.apply_one(Op::Charge, ask, true, now);
+        *slot = Slot::of_record(slot.id, index, record.spent_at());
+        if !reading.ok {
+            slot.wait_until(now + reading.outcome(&ask.quota, ask.cost).wait_micros());
+        }
+        Some(reading)
     }
 
     #[inline]
@@ -150,7 +175,9 @@ impl Shard {
     pub(super) fn victim(&self, search: &mut VictimSearch<'_>) -> Option<usize> {
         let mut least: Option<(u64, usize)> = None;
         let mut sampled = 0;
-        for (position, slot) in self.slots.occupied_from(self.slots.home(search.start)) {
+        for (position, slot) in
+            self.slots.occupied_from(self.slots.home(search.spare) + search.offset)
+        {
             if sampled == SAMPLE || search.patience == 0 {
                 break;
             } else if slot.id == search.spare {
@@ -176,8 +203,8 @@ impl Shard {
 pub(super) struct VictimSearch<'a> {
     pub(super) quota: &'a Quota,
     pub(super) now: Micros,
-    /// Where to start, as a fraction of the shard.
-    pub(super) start: u64,
+    /// How far from the newcomer's own position to start. Nearby memory is quick to reach.
+    pub(super) offset: usize,
     /// The key that needs the room.
     pub(super) spare: u64,
     /// Whether to pass over keys that were refused and are still waiting.

@@ -28,6 +28,11 @@ impl Slot {
         Self { id, word: counter.spent_at, first: counter.first, second: counter.second }
     }
 
+    #[inline(always)]
+    pub(super) fn set_counter(&mut self, counter: Counter) {
+        (self.word, self.first, self.second) = (counter.spent_at, counter.first, counter.second);
+    }
+
     /// A slot whose log or penalty lives at `index` among its shard's records.
     pub(super) fn of_record(id: u64, index: usize, spent_at: Micros) -> Self {
         Self { id, word: spent_at | IS_RECORD, first: index as u32, second: 0 }

@@ -35,10 +35,10 @@ impl Slots {
         (self.size() / 3).max((self.size() * 4 / 5).saturating_sub(SPARE_SLOTS))
     }
 
-    /// The position that `bits`, read as a fraction, points at.
+    /// The position at which the search for `id` starts.
     #[inline(always)]
-    pub(super) fn home(&self, bits: u64) -> usize {
-        ((u128::from(bits) * self.size() as u128) >> 64) as usize
+    pub(super) fn home(&self, id: u64) -> usize {
+        ((u128::from(id) * self.size() as u128) >> 64) as usize
     }
 
     #[inline(always)]
@@ -56,6 +56,12 @@ impl Slots {
                 _ => position = self.after(position),
             }
         }
+    }
+
+    /// [`Slots::find`], giving the slot itself.
+    #[inline(always)]
+    pub(super) fn get_mut(&mut self, id: u64) -> Option<&mut Slot> {
+        self.find(id).and_then(|position| self.slots.get_mut(position))
     }
 
     /// Adds a key that is absent, while `len` is below [`Slots::room`].
@@ -90,6 +96,7 @@ impl Slots {
 
     /// Every occupied position, going round from `start`.
     pub(super) fn occupied_from(&self, start: usize) -> impl Iterator<Item = (usize, &Slot)> {
+        let start = start.checked_rem(self.size()).unwrap_or(0);
         let (before, rest) = self.slots.split_at(start);
         (start..).zip(rest).chain((0..).zip(before)).filter(|(_, slot)| !slot.is_empty())
     }

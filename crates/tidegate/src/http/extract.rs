@@ -1,6 +1,6 @@
 //! What an Axum handler can take from the layer.
 
-use std::{convert::Infallible, fmt, net::IpAddr};
+use std::{convert::Infallible, fmt, net::IpAddr, sync::Arc};
 
 use axum::{
     extract::{FromRequestParts, OptionalFromRequestParts},
@@ -9,12 +9,16 @@ use axum::{
 use http::request::Parts;
 use tidegate_core::{ConfigError, ToKey};
 
-use super::{Caller, context::Context, future::mark_reported, gate::Draft};
+use super::{Caller, context::Context, draft::Draft, gate::Gate, report::mark_reported};
 use crate::{Decision, Error, Receipt};
 
-fn context<'a>(request: &'a mut Parts, extractor: &str) -> Result<&'a mut Context, Error> {
+fn context<'a>(request: &'a Parts, extractor: &str) -> Result<&'a Arc<Context>, Error> {
     let reason = "this extractor needs a `RateLimitLayer` around its route";
-    request.extensions.get_mut().ok_or_else(|| ConfigError::new(extractor, reason).into())
+    Context::of(request).ok_or_else(|| ConfigError::new(extractor, reason).into())
+}
+
+fn tightest(context: &Arc<Context>) -> Option<Decision> {
+    context.chain().flat_map(Context::own_decisions).reduce(Decision::tighter)
 }
 
 /// The tightest decision of the layers around the handler. Take `Option<Decision>` where a
@@ -24,8 +28,7 @@ impl<S: Sync> FromRequestParts<S> for Decision {
 
     async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, Error> {
         let reason = "no rule applied to this request; take an `Option<Decision>`";
-        context(request, "Decision")?
-            .decision()
+        tightest(context(request, "Decision")?)
             .ok_or_else(|| ConfigError::new("Decision", reason).into())
     }
 }
@@ -34,7 +37,7 @@ impl<S: Sync> OptionalFromRequestParts<S> for Decision {
     type Rejection = Infallible;
 
     async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Option<Self>, Infallible> {
-        Ok(request.extensions.get::<Context>().and_then(Context::decision))
+        Ok(Context::of(request).and_then(tightest))
     }
 }
 
@@ -64,16 +67,22 @@ impl<S: Sync> FromRequestParts<S> for ClientIp {
 
 /// Extracts the receipts of what the layers charged, to refund or settle after the work.
 ///
-/// A rule that refunds by response keeps its receipt.
-#[derive(Debug)]
-pub struct Receipts(Vec<Receipt>);
+/// A receipt that the handler takes is not refunded by response.
+pub struct Receipts(Arc<Context>);
 
 impl Receipts {
     /// The receipt of `rule`, if that rule charged this request and it was not taken before.
-    pub fn take(&mut self, rule: &str) -> Option<Receipt> {
-        let is_of_rule =
-            |receipt: &Receipt| &*receipt.limiter.0.policy(receipt.charge.rule).name == rule;
-        self.0.iter().position(is_of_rule).map(|place| self.0.remove(place))
+    pub fn take(&self, rule: &str) -> Option<Receipt> {
+        self.0.chain().find_map(|context| {
+            let rule = context.gate.limiter.0.find(rule).ok()?;
+            context.take_receipt(context.charges.iter().find(|charge| charge.rule == rule)?)
+        })
+    }
+}
+
+impl fmt::Debug for Receipts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Receipts").finish_non_exhaustive()
     }
 }
 
@@ -81,7 +90,7 @@ impl<S: Sync> FromRequestParts<S> for Receipts {
     type Rejection = Error;
 
     async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, Error> {
-        Ok(Self(context(request, "Receipts")?.take_receipts()))
+        Ok(Self(context(request, "Receipts")?.clone()))
     }
 }
 
@@ -96,7 +105,7 @@ impl<S: Sync> FromRequestParts<S> for Receipts {
 /// }
 /// ```
 pub struct Guard {
-    context: Context,
+    gate: Arc<Gate>,
     request: Parts,
 }
 
@@ -114,20 +123,18 @@ impl Guard {
         key: impl ToKey,
         cost: u32,
     ) -> Result<Decision, Error> {
-        let query = self.context.gate.limiter.query(rule, key).cost(cost);
+        let query = self.gate.limiter.query(rule, key).cost(cost);
         query.limit().await.map_err(|error| self.addressed(error))
     }
 
     async fn apply(&self, rule: &str) -> Result<Option<Decision>, Error> {
-        let gate = &self.context.gate;
-        let rule = gate.limiter.0.find(rule)?;
-        if let Some(decision) = self.context.earlier_decision(rule) {
-            return Ok(Some(decision));
-        }
-        let mut draft =
-            Draft::new(gate.clone(), &self.request, Some(Box::new(self.context.clone())));
-        draft.add(gate, rule, None, &self.request)?;
-        Ok(draft.charge().await?.own_decisions().next())
+        let rule = self.gate.limiter.0.find(rule)?;
+        let mut context = Context::new(&self.gate, &self.request);
+        let mut draft = Draft::new(&self.gate, &mut context, &self.request);
+        draft.add(rule, None)?;
+        let lookups = draft.lookups;
+        context.admit(lookups).await?;
+        Ok(context.own_decisions().next().or_else(|| context.earlier_decision(rule)))
     }
 
     fn addressed(&self, error: Error) -> Error {
@@ -139,7 +146,7 @@ impl<S: Sync> FromRequestParts<S> for Guard {
     type Rejection = Error;
 
     async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, Error> {
-        Ok(Self { context: context(request, "Guard")?.clone(), request: request.clone() })
+        Ok(Self { gate: context(request, "Guard")?.gate.clone(), request: request.clone() })
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{
     fmt,
     sync::Arc,
-    task::{Context as TaskContext, Poll},
+    task::{Context, Poll},
 };
 
 use http::{Request, Response, request::Parts};
@@ -11,11 +11,7 @@ use tidegate_core::{ConfigError, ToKey};
 use tower_layer::Layer;
 use tower_service::Service;
 
-use super::{
-    ResponseBody, ResponseFuture,
-    context::Context,
-    gate::{Draft, Gate},
-};
+use super::{ResponseBody, ResponseFuture, gate::Gate};
 use crate::{Limiter, rules::key_fn};
 
 /// Applies every rule whose routes match, and answers 429 in place of the inner service.
@@ -109,32 +105,13 @@ where
     type Future = ResponseFuture<S, In>;
 
     #[inline]
-    fn poll_ready(&mut self, context: &mut TaskContext<'_>) -> Poll<Result<(), S::Error>> {
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.inner.poll_ready(context)
     }
 
+    #[inline]
     fn call(&mut self, request: Request<In>) -> Self::Future {
-        let (mut head, body) = request.into_parts();
-        let outer = head.extensions.remove::<Context>().map(Box::new);
-        let mut draft = Draft::new(self.gate.clone(), &head, outer);
-        let mut decided = draft.add_matching(&self.gate, &head);
-        if decided.is_ok() && !draft.is_immediate() {
-            // The service that was polled ready goes with the request.
-            let spare = self.inner.clone();
-            let ready = std::mem::replace(&mut self.inner, spare);
-            return ResponseFuture::deciding(draft, ready, Request::from_parts(head, body));
-        }
-        decided = decided.and_then(|()| draft.charge_now());
-        match decided {
-            Ok(()) => ResponseFuture::admitted(
-                draft.context,
-                &mut self.inner,
-                Request::from_parts(head, body),
-            ),
-            Err(error) => {
-                ResponseFuture::refused(error, &head.headers, draft.context.outer.is_some())
-            }
-        }
+        ResponseFuture::start(&self.gate, &mut self.inner, request)
     }
 }
 

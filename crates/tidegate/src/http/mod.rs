@@ -1,8 +1,10 @@
 //! The Tower layer: from a request to charges, and from a decision to a response.
 
 mod address;
+mod admit;
 mod body;
 mod context;
+mod draft;
 #[cfg(feature = "axum")]
 mod extract;
 mod forwarded;
@@ -11,6 +13,7 @@ mod gate;
 pub(crate) mod headers;
 mod layer;
 mod refusal;
+mod report;
 #[cfg(feature = "axum")]
 mod status;
 mod style;

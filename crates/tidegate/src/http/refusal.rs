@@ -221,7 +221,7 @@ impl Error {
 impl axum::response::IntoResponse for Error {
     fn into_response(self) -> axum::response::Response {
         let mut response = self.to_response().map(axum::body::Body::from);
-        super::future::mark_reported(self.0.decision, true, response.extensions_mut());
+        super::report::mark_reported(self.0.decision, true, response.extensions_mut());
         response
     }
 }

@@ -13,18 +13,10 @@ use http::{
     request::Parts,
 };
 use serde_json::json;
-use tidegate_core::{ConfigError, Key, Op, Reading};
+use tidegate_core::{ConfigError, Op, Reading};
 
-use super::{
-    RateLimitLayer,
-    context::Context,
-    gate::{Draft, Gate},
-};
-use crate::{
-    Decision, Error,
-    limiter::{Answer, Charge, Source},
-    rules::KeyPart,
-};
+use super::{RateLimitLayer, context::Context, draft::Draft, gate::Gate, report::refund};
+use crate::{Decision, Error, limiter::Charge, rules::KeyPart};
 
 impl RateLimitLayer {
     /// A route that answers `GET …?rule=NAME` with the caller's own [`Decision`] as JSON, under
@@ -92,32 +84,32 @@ async fn standing(
     gate: &Arc<Gate>,
     rule: usize,
     listed: &[usize],
-    mut request: Parts,
+    request: Parts,
 ) -> Result<Decision, Error> {
-    let engine = &gate.limiter.0;
-    let mut outer = request.extensions.remove::<Context>().map(Box::new);
+    let (engine, mut context) = (&gate.limiter.0, Context::new(gate, &request));
     // Mounted under the layer, asking must still not spend what it asks about.
-    for receipt in outer.as_mut().map(|outer| outer.take_receipts()).unwrap_or_default() {
-        if Arc::ptr_eq(&receipt.limiter.0, engine) && listed.contains(&receipt.charge.rule) {
-            receipt.refund().await?;
-        }
-    }
+    let charged =
+        context.kin().flat_map(|outer| outer.charges.iter().map(move |charge| (outer, charge)));
+    let charged = charged.filter(|(_, charge)| listed.contains(&charge.rule));
+    let receipts = charged.filter_map(|(outer, charge)| outer.take_receipt(charge)).collect();
+    refund(receipts).await;
 
-    let mut draft = Draft::new(gate.clone(), &request, outer);
-    draft.add_for_status(gate, rule, &request)?;
-    draft.finish_lookups().await?;
-    let Some(charge) = draft.context.charges.pop() else {
-        let policy = engine.policy(rule);
-        let exempt = Charge { rule, key: Key::default(), ask: policy.ask(policy.quota, 0) };
-        let untouched =
-            Answer { reading: Reading::untouched(engine.time.now()), source: Source::Memory };
-        return Ok(engine.decision(&exempt, &untouched));
+    let mut draft = Draft::new(gate, &mut context, &request);
+    draft.add_for_status(rule)?;
+    let lookups = draft.lookups;
+    context.finish(lookups).await?;
+    let policy = engine.policy(rule);
+    let [charge] = &mut context.charges[..] else {
+        let reading = Reading::untouched(engine.time.now());
+        return Ok(
+            engine.decision(&Charge { reading, ..Charge::new(rule, policy.ask(policy.quota, 0)) })
+        );
     };
     charge
         .ask
         .quota
         .check_cost(charge.ask.cost)
-        .map_err(|error| Error::from(error).in_rule(engine.policy(rule)))?;
-    let answers = engine.run(Op::Peek, std::slice::from_ref(&charge)).await?;
-    Ok(engine.decision(&charge, &answers[0]))
+        .map_err(|error| Error::from(error).in_rule(policy))?;
+    engine.run(Op::Peek, std::slice::from_mut(charge)).await?;
+    Ok(engine.decision(charge))
 }

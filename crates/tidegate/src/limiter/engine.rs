@@ -19,12 +19,28 @@ use crate::{
 /// How many other algorithms and windows a rule's `reset` keeps track of.
 const MOST_SHAPES: usize = 16;
 
-/// What one rule asks for one request.
+/// What one rule asks for one request, and, once it has run, the answer.
 #[derive(Clone)]
 pub(crate) struct Charge {
     pub(crate) rule: usize,
     pub(crate) key: Key,
     pub(crate) ask: Ask,
+    pub(crate) reading: Reading,
+    pub(crate) source: Source,
+}
+
+impl Charge {
+    /// With an empty key, and not yet run.
+    #[inline]
+    pub(crate) fn new(rule: usize, ask: Ask) -> Self {
+        Self {
+            rule,
+            key: Key::default(),
+            ask,
+            reading: Reading::untouched(0),
+            source: Source::Memory,
+        }
+    }
 }
 
 /// Where a charge was decided, and so where its refund must go.
@@ -37,15 +53,6 @@ pub(crate) enum Source {
     /// Nowhere, because the store failed.
     Uncounted,
 }
-
-#[derive(Clone, Copy)]
-pub(crate) struct Answer {
-    pub(crate) reading: Reading,
-    pub(crate) source: Source,
-}
-
-/// One for each charge, in order.
-pub(crate) type Answers = SmallVec<[Answer; 1]>;
 
 pub(crate) struct Engine {
     pub(crate) rules: Rules,
@@ -99,9 +106,11 @@ impl Engine {
         self.remote.is_none()
     }
 
-    /// Notes a quota that a request brought, so that a reset reaches its counter too.
-    pub(crate) fn note_quota(&self, rule: usize, quota: Quota) {
-        let RuleState { policy, shapes, .. } = &self.states[rule];
+    /// Puts `plan` in place of the rule's quota, and notes it so that a reset reaches its counter.
+    pub(crate) fn apply_plan(&self, charge: &mut Charge, plan: Option<Quota>) {
+        let Some(quota) = plan else { return };
+        charge.ask.quota = quota;
+        let RuleState { policy, shapes, .. } = &self.states[charge.rule];
         let is_settled = |shapes: &[Quota]| {
             shapes.len() >= MOST_SHAPES || shapes.iter().any(|known| same_counter(known, &quota))
         };
@@ -127,63 +136,68 @@ impl Engine {
     }
 
     #[inline]
-    pub(super) fn entry(&self, charge: &Charge) -> Entry<'_> {
+    fn place(&self, charge: &Charge) -> (&Table, u64) {
         let table = &*self.states[charge.rule].table;
-        Entry {
-            table,
-            id: table.counter_id(charge.key.as_bytes(), &charge.ask.quota),
-            ask: charge.ask,
-        }
+        (table, table.counter_id(charge.key.as_bytes(), &charge.ask.quota))
     }
 
-    /// Runs `op` on one charge in this process's memory.
     #[inline]
-    pub(crate) fn run_one_local(&self, op: Op, charge: &Charge) -> Result<Answer, Error> {
-        let entry = self.entry(charge);
-        let Ask { quota, cost, block_for, waited, .. } = &charge.ask;
-        let is_plain = op == Op::Charge && *block_for == 0 && *waited == 0;
-        let quick = is_plain.then(|| entry.table.try_charge(entry.id, quota, *cost, &self.time));
-        match quick.flatten().map_or_else(|| entry.run(op, || self.time.now()), Ok) {
-            Ok(reading) => Ok(Answer { reading, source: Source::Memory }),
-            Err(full) => Err(self.table_full(full, [charge])),
-        }
+    pub(super) fn entry(&self, charge: &Charge) -> Entry<'_> {
+        let (table, id) = self.place(charge);
+        Entry { table, id, ask: charge.ask }
     }
 
     /// Runs `op` in this process's memory.
     #[inline]
-    pub(crate) fn run_local(&self, op: Op, charges: &[Charge]) -> Result<Answers, Error> {
-        if let [charge] = charges {
-            return Ok(Answers::from_buf([self.run_one_local(op, charge)?]));
+    pub(crate) fn run_local(&self, op: Op, charges: &mut [Charge]) -> Result<(), Error> {
+        if let (Op::Charge, [charge]) = (op, &mut *charges)
+            && let Ask { quota, cost, block_for, waited: 0, .. } = &charge.ask
+            && let (table, id) = self.place(charge)
+            && let Some(reading) = table.try_charge(id, quota, *cost, &self.time)
+            && (reading.ok || *block_for == 0)
+        {
+            charge.reading = reading;
+            return Ok(());
         }
-        let entries: SmallVec<[Entry<'_>; 4]> =
-            charges.iter().map(|charge| self.entry(charge)).collect();
-        let readings = Table::run(op, &entries, || self.time.now());
-        let readings = readings.map_err(|full| self.table_full(full, charges))?;
-        Ok(readings.into_iter().map(|reading| Answer { reading, source: Source::Memory }).collect())
+        self.run_on_tables(op, charges)
+    }
+
+    fn run_on_tables(&self, op: Op, charges: &mut [Charge]) -> Result<(), Error> {
+        let mut entries: SmallVec<[Entry<'_>; 4]> = SmallVec::new();
+        charges.iter().for_each(|charge| entries.push(self.entry(charge)));
+        let ran = Table::run(
+            op,
+            &entries,
+            || self.time.now(),
+            |place, reading| charges[place].reading = reading,
+        );
+        ran.map_err(|full| self.table_full(full, charges))
     }
 
     #[cold]
-    fn table_full<'a>(
-        &self,
-        full: CheckError,
-        charges: impl IntoIterator<Item = &'a Charge>,
-    ) -> Error {
-        let refusing =
-            charges.into_iter().filter(|charge| !charge.ask.shadow).map(|c| &self.states[c.rule]);
-        let refusing = refusing.filter(|state| state.policy.bounds.when_full == WhenFull::Refuse);
-        let room = |state: &&RuleState| {
-            state.policy.bounds.max_keys.saturating_sub(state.table.key_count())
+    fn table_full(&self, full: CheckError, charges: &[Charge]) -> Error {
+        let may_refuse = |charge: &&Charge| {
+            !charge.ask.shadow && self.policy(charge.rule).bounds.when_full == WhenFull::Refuse
         };
-        match refusing.min_by_key(room) {
-            Some(state) => state.unavailable(full.into(), Source::Memory),
+        let room = |charge: &&Charge| {
+            let RuleState { policy, table, .. } = &self.states[charge.rule];
+            policy.bounds.max_keys.saturating_sub(table.key_count())
+        };
+        match charges.iter().filter(may_refuse).min_by_key(room) {
+            Some(charge) => self.unavailable(full.into(), charge),
             None => full.into(),
         }
     }
 
+    fn unavailable(&self, error: Error, charge: &Charge) -> Error {
+        self.count(charge, Verdict::Unavailable);
+        error.in_rule(self.policy(charge.rule))
+    }
+
     /// Runs `op` on the limiter's store. A charge or a peek that the store fails is decided by
     /// each rule's `on_store_error`.
-    pub(crate) async fn run(&self, op: Op, charges: &[Charge]) -> Result<Answers, Error> {
-        let (Some(remote), [first, ..]) = (&self.remote, charges) else {
+    pub(crate) async fn run(&self, op: Op, charges: &mut [Charge]) -> Result<(), Error> {
+        let Some(remote) = self.remote.as_ref().filter(|_| !charges.is_empty()) else {
             return self.run_local(op, charges);
         };
         if op == Op::Reset {
@@ -192,14 +206,16 @@ impl Engine {
         }
         let call = remote.call(op, charges.iter().map(|charge| self.item(charge)), &self.time);
         match remote.run(&call, &self.time).await {
-            Ok(readings) => Ok(readings
-                .into_iter()
-                .map(|reading| Answer { reading, source: Source::Store })
-                .collect()),
+            Ok(readings) => {
+                for (charge, reading) in charges.iter_mut().zip(&readings) {
+                    (charge.reading, charge.source) = (*reading, Source::Store);
+                }
+                Ok(())
+            }
             Err(error) if matches!(op, Op::Charge | Op::Peek) => {
                 self.stand_in(op, charges, &call.items, remote, error)
             }
-            Err(error) => Err(Error::from(error).in_rule(self.policy(first.rule))),
+            Err(error) => Err(Error::from(error).in_rule(self.policy(charges[0].rule))),
         }
     }
 
@@ -214,83 +230,71 @@ impl Engine {
     fn stand_in(
         &self,
         op: Op,
-        charges: &[Charge],
+        charges: &mut [Charge],
         items: &[Item],
         remote: &Remote,
         error: StoreError,
-    ) -> Result<Answers, Error> {
+    ) -> Result<(), Error> {
         let choice = |charge: &Charge| match error.kind() {
             StoreErrorKind::Overloaded => OnStoreError::Deny,
             _ => self.policy(charge.rule).on_store_error,
         };
-        if let Some(denied) =
-            charges.iter().find(|c| !c.ask.shadow && choice(c) == OnStoreError::Deny)
-        {
-            return Err(self.states[denied.rule].unavailable(error.into(), Source::Uncounted));
-        }
-
         let now = self.time.now();
-        let uncounted = Answer { reading: Reading::untouched(now), source: Source::Uncounted };
-        let mut answers = Answers::from_elem(uncounted, charges.len());
-        let local: Vec<usize> =
-            (0..charges.len()).filter(|&at| choice(&charges[at]) == OnStoreError::Local).collect();
-        let mut bound =
-            local.iter().filter_map(|&at| Some((at, remote.standing_refusal(&items[at], now)?)));
-        let readings: Vec<(usize, Reading)> = match bound.next() {
-            Some(refusal) => bound.chain([refusal]).collect(),
-            None => {
-                let charges: Vec<Charge> = local.iter().map(|&at| charges[at].clone()).collect();
-                let answered = self.run_local(op, &charges)?;
-                local.iter().copied().zip(answered.iter().map(|answer| answer.reading)).collect()
-            }
-        };
-        for (at, reading) in readings {
-            answers[at] = Answer { reading, source: Source::Fallback };
+        let mut is_still_refused = false;
+        for (charge, item) in charges.iter_mut().zip(items) {
+            let is_local = choice(charge) == OnStoreError::Local;
+            let refusal = is_local.then(|| remote.standing_refusal(item, now)).flatten();
+            is_still_refused |= refusal.is_some();
+            charge.reading = refusal.unwrap_or(Reading::untouched(now));
+            charge.source = if is_local { Source::Fallback } else { Source::Uncounted };
         }
-        Ok(answers)
+        if let Some(denied) =
+            charges.iter().find(|charge| !charge.ask.shadow && choice(charge) == OnStoreError::Deny)
+        {
+            return Err(self.unavailable(error.into(), denied));
+        } else if is_still_refused {
+            return Ok(());
+        }
+        let is_local = |charge: &Charge| charge.source == Source::Fallback;
+        let mut local: Vec<Charge> =
+            charges.iter().filter(|charge| is_local(charge)).cloned().collect();
+        self.run_local(op, &mut local)?;
+        charges
+            .iter_mut()
+            .filter(|charge| is_local(charge))
+            .zip(local)
+            .for_each(|(charge, ran)| *charge = ran);
+        Ok(())
     }
 
     #[inline]
-    pub(crate) fn decision(&self, charge: &Charge, answer: &Answer) -> Decision {
+    pub(crate) fn decision(&self, charge: &Charge) -> Decision {
         Decision {
             policy: self.policy(charge.rule).clone(),
             quota: charge.ask.quota,
-            outcome: answer.reading.outcome(&charge.ask.quota, charge.ask.cost),
-            source: answer.source,
+            outcome: charge.reading.outcome(&charge.ask.quota, charge.ask.cost),
+            source: charge.source,
         }
     }
 
-    /// Counts and logs the answers to a charge, and says whether the request was admitted.
+    /// Counts and logs charges that have run, and says whether their request was admitted.
     #[inline]
-    pub(crate) fn report(&self, charges: &[Charge], answers: &[Answer]) -> bool {
-        let pairs = || charges.iter().zip(answers);
-        let admitted = pairs().all(|(charge, answer)| answer.reading.ok || charge.ask.shadow);
-        for (charge, answer) in pairs() {
-            let verdict = match (admitted, answer.reading.ok, charge.ask.shadow) {
-                (true, true, _) => Verdict::Allowed,
-                (true, false, _) => Verdict::ShadowRefused,
-                (false, false, false) => Verdict::Refused,
-                (false, ..) => continue,
-            };
-            self.count(charge.rule, verdict, answer.source);
+    pub(crate) fn report(&self, charges: &[Charge]) -> bool {
+        let admitted = charges.iter().all(|charge| charge.reading.ok || charge.ask.shadow);
+        for charge in charges {
+            match (admitted, charge.reading.ok, charge.ask.shadow) {
+                (true, true, _) => self.count(charge, Verdict::Allowed),
+                (true, false, _) => self.count(charge, Verdict::ShadowRefused),
+                (false, false, false) => self.count(charge, Verdict::Refused),
+                (false, ..) => {}
+            }
         }
         admitted
     }
 
     #[inline]
-    pub(crate) fn count(&self, rule: usize, verdict: Verdict, source: Source) {
-        self.states[rule].count(verdict, source);
-    }
-}
-
-impl RuleState {
-    #[inline]
-    fn count(&self, verdict: Verdict, source: Source) {
-        self.telemetry.decided(&self.policy, verdict, source, &self.table);
-    }
-
-    fn unavailable(&self, error: Error, source: Source) -> Error {
-        self.count(Verdict::Unavailable, source);
-        error.in_rule(&self.policy)
+    pub(crate) fn count(&self, charge: &Charge, verdict: Verdict) {
+        let RuleState { policy, table, telemetry, .. } = &self.states[charge.rule];
+        telemetry.decided(policy, verdict, charge.source, table);
     }
 }

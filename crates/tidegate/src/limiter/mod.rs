@@ -6,10 +6,10 @@ mod receipt;
 
 use std::{any::Any, fmt, sync::Arc, time::Duration};
 
-pub(crate) use engine::{Answer, Answers, Charge, Engine, Source};
+pub(crate) use engine::{Charge, Engine, Source};
 pub use query::Query;
 pub use receipt::Receipt;
-use tidegate_core::{Clock, Key, Store, TimeSource, ToKey};
+use tidegate_core::{Clock, Store, TimeSource, ToKey};
 use tidegate_memory::MemoryStore;
 
 use crate::{Decision, Error, RateLimitLayer, Rules, remote::Remote};
@@ -56,19 +56,25 @@ impl Limiter {
     /// Starts a call that can have its own cost, quota or longest wait.
     #[inline]
     pub fn query(&self, rule: &str, key: impl ToKey) -> Query<'_> {
-        Query::new(self, self.0.find(rule), Key::new(key))
+        Query::new(self, rule, key)
     }
 
     /// Charges 1 if it fits. A refusal is an `Ok`.
     #[inline]
     pub async fn check(&self, rule: &str, key: impl ToKey) -> Result<Decision, Error> {
-        self.query(rule, key).check().await
+        self.check_n(rule, key, 1).await
     }
 
     /// Charges `cost` if all of it fits. A cost above the capacity is an error.
     #[inline]
     pub async fn check_n(&self, rule: &str, key: impl ToKey, cost: u32) -> Result<Decision, Error> {
-        self.query(rule, key).cost(cost).check().await
+        // Not through a `Query`, since moving one costs as much as the check.
+        let rule = self.0.find(rule)?;
+        let policy = self.0.policy(rule);
+        let mut charge = Charge::new(rule, policy.ask(policy.quota, cost));
+        key.append_to(&mut charge.key);
+        self.charge(&mut charge).await?;
+        Ok(self.0.decision(&charge))
     }
 
     /// Says whether 1 would pass. It charges and stores nothing.

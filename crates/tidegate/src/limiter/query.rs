@@ -2,9 +2,9 @@
 
 use std::{fmt, slice, time::Duration};
 
-use tidegate_core::{Ask, BoxFuture, Key, Op, Quota, WaitLine};
+use tidegate_core::{Ask, BoxFuture, Key, Op, Quota, Reading, ToKey, WaitLine};
 
-use super::{Answer, Charge, Limiter, Receipt, Source};
+use super::{Charge, Limiter, Receipt};
 use crate::{Decision, Error, runtime, telemetry::Verdict};
 
 /// One call on a [`Limiter`], with its own cost, quota or longest wait.
@@ -24,29 +24,34 @@ use crate::{Decision, Error, runtime, telemetry::Verdict};
 #[must_use = "a query does nothing until it is run and awaited"]
 pub struct Query<'a> {
     limiter: &'a Limiter,
-    rule: Result<usize, Error>,
-    key: Key,
-    cost: u32,
-    quota: Option<Quota>,
+    charge: Result<Charge, Error>,
     longest_wait: Option<Duration>,
 }
 
 impl<'a> Query<'a> {
-    #[inline]
-    pub(super) fn new(limiter: &'a Limiter, rule: Result<usize, Error>, key: Key) -> Self {
-        Self { limiter, rule, key, cost: 1, quota: None, longest_wait: None }
+    pub(super) fn new(limiter: &'a Limiter, rule: &str, key: impl ToKey) -> Self {
+        let charge = limiter.0.find(rule).map(|rule| {
+            let policy = limiter.0.policy(rule);
+            Charge { key: Key::new(key), ..Charge::new(rule, policy.ask(policy.quota, 1)) }
+        });
+        Self { limiter, charge, longest_wait: None }
     }
 
     /// The cost. The default is 1, and 0 always passes.
-    #[inline]
-    pub fn cost(self, cost: u32) -> Self {
-        Self { cost, ..self }
+    pub fn cost(mut self, cost: u32) -> Self {
+        if let Ok(charge) = &mut self.charge {
+            charge.ask.cost = cost;
+        }
+        self
     }
 
     /// A quota in place of the rule's own. What the key has used carries over between quotas
     /// with the same algorithm and window.
-    pub fn quota(self, quota: Quota) -> Self {
-        Self { quota: Some(quota), ..self }
+    pub fn quota(mut self, quota: Quota) -> Self {
+        if let Ok(charge) = &mut self.charge {
+            self.limiter.0.apply_plan(charge, Some(quota));
+        }
+        self
     }
 
     /// Makes [`Query::wait`] fail as soon as it is clear that it would take longer than this.
@@ -54,36 +59,19 @@ impl<'a> Query<'a> {
         Self { longest_wait: Some(longest), ..self }
     }
 
-    #[inline]
-    fn into_charge(self) -> Result<Charge, Error> {
-        let (engine, rule) = (&self.limiter.0, self.rule?);
-        let policy = engine.policy(rule);
-        let quota =
-            self.quota.inspect(|&quota| engine.note_quota(rule, quota)).unwrap_or(policy.quota);
-        let mut ask = policy.ask(quota, self.cost);
-        if let Err(error) = quota.check_cost(ask.cost) {
-            if !policy.shadow {
-                return Err(Error::from(error).in_rule(policy));
-            }
-            engine.count(rule, Verdict::ShadowRefused, Source::Memory);
-            ask.cost = 0;
-        }
-        Ok(Charge { rule, key: self.key, ask })
-    }
-
     /// Charges the cost if all of it fits. A refusal is an `Ok`.
-    #[inline]
     pub async fn check(self) -> Result<Decision, Error> {
-        let (limiter, charge) = (self.limiter, self.into_charge()?);
-        let answer = limiter.charge(&charge).await?;
-        Ok(limiter.0.decision(&charge, &answer))
+        let (limiter, mut charge) = (self.limiter, self.charge?);
+        limiter.charge(&mut charge).await?;
+        Ok(limiter.0.decision(&charge))
     }
 
     /// Says whether the cost would pass. It charges and stores nothing.
     pub async fn peek(self) -> Result<Decision, Error> {
-        let (limiter, charge) = (self.limiter, self.into_charge()?);
-        let answer = limiter.run_one(Op::Peek, &charge).await?;
-        Ok(limiter.0.decision(&charge, &answer))
+        let (limiter, mut charge) = (self.limiter, self.charge?);
+        limiter.require_possible(&mut charge)?;
+        limiter.run_one(Op::Peek, &mut charge).await?;
+        Ok(limiter.0.decision(&charge))
     }
 
     /// Charges the cost. A refusal is the `Err`.
@@ -94,12 +82,11 @@ impl<'a> Query<'a> {
 
     /// [`Query::limit`], for a charge that may be refunded or settled later.
     pub async fn reserve(self) -> Result<Receipt, Error> {
-        let (limiter, charge) = (self.limiter, self.into_charge()?);
-        let answer = limiter.charge(&charge).await?;
-        if !answer.reading.ok && !charge.ask.shadow {
-            return Err(Error::limited(limiter.0.decision(&charge, &answer)));
+        let (limiter, mut charge) = (self.limiter, self.charge?);
+        if !limiter.charge(&mut charge).await? {
+            return Err(Error::limited(limiter.0.decision(&charge)));
         }
-        Ok(Receipt { limiter: limiter.clone(), charge, answer })
+        Ok(Receipt { limiter: limiter.clone(), charge })
     }
 
     /// Waits until the cost passes, and charges it.
@@ -108,25 +95,20 @@ impl<'a> Query<'a> {
     /// that can never fit fails at once. A wait starts no penalty, and one that is dropped spends
     /// nothing.
     pub async fn wait(self) -> Result<Decision, Error> {
-        let (limiter, longest, mut charge) = (self.limiter, self.longest_wait, self.into_charge()?);
+        let (limiter, mut charge) = (self.limiter, self.charge?);
         let engine = &limiter.0;
         charge.ask.block_for = 0;
-        let answer = if charge.ask.shadow {
-            limiter.run_one(Op::Charge, &charge).await?
-        } else {
-            let line = WaitLine { id: engine.entry(&charge).id, ask: charge.ask, longest };
-            let attempt = |op: Op, ask: Ask| {
-                let charge = Charge { ask, ..charge.clone() };
-                async move {
-                    let answer = limiter.attempt(op, charge).await?;
-                    Ok::<_, Error>((answer.reading, answer))
-                }
-            };
-            let waited = engine.waiters.wait(&engine.time, line, attempt).await;
-            waited.map_err(|error| error.in_rule(engine.policy(charge.rule)))?
-        };
-        engine.report(slice::from_ref(&charge), &[answer]);
-        Ok(engine.decision(&charge, &answer))
+        if charge.ask.shadow {
+            limiter.charge(&mut charge).await?;
+            return Ok(engine.decision(&charge));
+        }
+        let line =
+            WaitLine { id: engine.entry(&charge).id, ask: charge.ask, longest: self.longest_wait };
+        let attempt = |op: Op, ask: Ask| limiter.attempt(op, Charge { ask, ..charge.clone() });
+        let waited = engine.waiters.wait(&engine.time, line, attempt).await;
+        let passed = waited.map_err(|error| error.in_rule(engine.policy(charge.rule)))?;
+        engine.report(slice::from_ref(&passed));
+        Ok(engine.decision(&passed))
     }
 
     /// Forgets the key and lifts its penalty, and says whether there was anything.
@@ -134,11 +116,12 @@ impl<'a> Query<'a> {
     /// It reaches the counters of the rule's own quota, of this query's, and of up to 16 other
     /// algorithms and windows that this limiter has seen under the rule.
     pub async fn reset(self) -> Result<bool, Error> {
-        let (limiter, mut charge) = (self.limiter, self.cost(0).into_charge()?);
+        let (limiter, mut charge) = (self.limiter, self.cost(0).charge?);
         let mut found = false;
         for quota in limiter.0.quotas_to_reset(charge.rule, charge.ask.quota) {
             charge.ask.quota = quota;
-            found |= limiter.run_one(Op::Reset, &charge).await?.reading.ok;
+            limiter.run_one(Op::Reset, &mut charge).await?;
+            found |= charge.reading.ok;
         }
         Ok(found)
     }
@@ -146,44 +129,60 @@ impl<'a> Query<'a> {
 
 impl fmt::Debug for Query<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Query")
-            .field("cost", &self.cost)
-            .field("quota", &self.quota)
-            .finish_non_exhaustive()
+        let ask = self.charge.as_ref().map(|charge| charge.ask);
+        f.debug_struct("Query").field("ask", &ask).finish_non_exhaustive()
     }
 }
 
 impl Limiter {
     #[inline]
-    pub(super) async fn run_one(&self, op: Op, charge: &Charge) -> Result<Answer, Error> {
+    pub(super) async fn run_one(&self, op: Op, charge: &mut Charge) -> Result<(), Error> {
         if self.0.is_local() {
-            return self.0.run_one_local(op, charge);
+            return self.0.run_local(op, slice::from_mut(charge));
         }
         // Boxed, so that a check in memory does not carry the remote call's state.
-        Ok(Box::pin(self.0.run(op, slice::from_ref(charge))).await?[0])
+        Box::pin(self.0.run(op, slice::from_mut(charge))).await
     }
 
+    /// Fails for a cost that can never fit. A shadow rule only reports it, and charges nothing.
     #[inline]
-    async fn charge(&self, charge: &Charge) -> Result<Answer, Error> {
-        let answer = self.run_one(Op::Charge, charge).await?;
-        self.0.report(slice::from_ref(charge), slice::from_ref(&answer));
-        Ok(answer)
+    fn require_possible(&self, charge: &mut Charge) -> Result<(), Error> {
+        match charge.ask.quota.check_cost(charge.ask.cost) {
+            Ok(()) => {}
+            Err(error) if !charge.ask.shadow => {
+                return Err(Error::from(error).in_rule(self.0.policy(charge.rule)));
+            }
+            Err(_) => {
+                self.0.count(charge, Verdict::ShadowRefused);
+                charge.ask.cost = 0;
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs a charge, and says whether its request is admitted.
+    #[inline]
+    pub(super) async fn charge(&self, charge: &mut Charge) -> Result<bool, Error> {
+        self.require_possible(charge)?;
+        self.run_one(Op::Charge, charge).await?;
+        Ok(self.0.report(slice::from_ref(charge)))
     }
 
     /// A waiter's try, which is given back if the waiter leaves while the store is answering.
-    async fn attempt(&self, op: Op, charge: Charge) -> Result<Answer, Error> {
+    async fn attempt(&self, op: Op, mut charge: Charge) -> Result<(Reading, Charge), Error> {
         if self.0.is_local() || op != Op::Charge {
-            return self.run_one(op, &charge).await;
+            self.run_one(op, &mut charge).await?;
+            return Ok((charge.reading, charge));
         }
         let limiter = self.clone();
         let mut in_flight = RefundIfDropped(None);
         let charging = in_flight.0.insert(Box::pin(async move {
-            let answer = limiter.run_one(op, &charge).await?;
-            Ok(Receipt { limiter, charge, answer })
+            limiter.run_one(op, &mut charge).await?;
+            Ok(Receipt { limiter, charge })
         }));
         let receipt = charging.await;
         in_flight.0 = None;
-        Ok(receipt?.answer)
+        receipt.map(|receipt| (receipt.charge.reading, receipt.charge))
     }
 }
 

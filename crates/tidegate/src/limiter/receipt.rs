@@ -4,7 +4,7 @@ use std::fmt;
 
 use tidegate_core::{Ask, Op};
 
-use super::{Answer, Charge, Limiter, Source};
+use super::{Charge, Limiter, Source};
 use crate::{Decision, Error};
 
 /// A charge that can be refunded or settled, once. Dropping the receipt keeps the charge.
@@ -13,13 +13,12 @@ use crate::{Decision, Error};
 pub struct Receipt {
     pub(crate) limiter: Limiter,
     pub(crate) charge: Charge,
-    pub(crate) answer: Answer,
 }
 
 impl Receipt {
     /// The decision that admitted the charge.
     pub fn decision(&self) -> Decision {
-        self.limiter.0.decision(&self.charge, &self.answer)
+        self.limiter.0.decision(&self.charge)
     }
 
     /// Gives the charge back: to the window that was charged, or to a bucket less what has
@@ -36,24 +35,23 @@ impl Receipt {
 
     /// Whether [`Receipt::correct`] ends without waiting.
     pub(crate) fn is_local(&self) -> bool {
-        self.answer.source != Source::Store
+        self.charge.source != Source::Store
     }
 
     /// Settles, and leaves [`Receipt::decision`] describing the key afterwards.
     pub(crate) async fn correct(&mut self, actual: u32) -> Result<(), Error> {
-        let Self { limiter, charge, answer } = self;
+        let Self { limiter, charge } = self;
         // A charge that did not fit took nothing, and one that nobody counted has no place.
-        if !answer.reading.ok || answer.source == Source::Uncounted || actual == charge.ask.cost {
+        if !charge.reading.ok || charge.source == Source::Uncounted || actual == charge.ask.cost {
             return Ok(());
         }
         let quota = charge.ask.quota;
-        let op = Op::Settle { charged: charge.ask.cost, stamp: answer.reading.stamp(&quota) };
+        let op = Op::Settle { charged: charge.ask.cost, stamp: charge.reading.stamp(&quota) };
         charge.ask = Ask { shadow: charge.ask.shadow, ..Ask::new(quota, actual) };
-        answer.reading = match answer.source {
-            Source::Store => limiter.run_one(op, charge).await?.reading,
-            _ => limiter.0.run_one_local(op, charge)?.reading,
-        };
-        Ok(())
+        match charge.source {
+            Source::Store => limiter.run_one(op, charge).await,
+            _ => limiter.0.run_local(op, std::slice::from_mut(charge)),
+        }
     }
 }
 

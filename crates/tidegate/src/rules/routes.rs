@@ -220,13 +220,17 @@ impl RouteTable {
             let may_skip = self.spelling == Spelling::Any && matches!(segment, b"" | b".");
             for &at in &reached {
                 let node = &self.nodes[at as usize];
-                next.extend(node.literals.get(segment).copied());
-                next.extend(may_skip.then_some(at));
+                if let Some(&child) = node.literals.get(segment) {
+                    next.push(child);
+                }
+                if may_skip {
+                    next.push(at);
+                }
                 if !is_trailing_slash {
                     report(&node.below);
                     let taken =
                         node.parameters.iter().filter(|(parameter, _)| parameter.takes(segment));
-                    next.extend(taken.map(|(_, child)| *child));
+                    taken.for_each(|(_, child)| next.push(*child));
                 }
             }
             if next.is_empty() {
@@ -252,7 +256,9 @@ impl Route {
 
 impl Parameter {
     fn takes(&self, segment: &[u8]) -> bool {
-        segment.strip_prefix(&*self.prefix).is_some_and(|rest| rest.ends_with(&self.suffix))
+        // Comparing with an empty slice is slow in some C libraries, and is the usual case.
+        (self.prefix.is_empty() && self.suffix.is_empty())
+            || segment.strip_prefix(&*self.prefix).is_some_and(|rest| rest.ends_with(&self.suffix))
     }
 }
 
