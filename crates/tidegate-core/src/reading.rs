@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 use crate::{Algorithm, Counter, LogSummary, Micros, Outcome, Quota};
 
 /// One [`Reading`] for each item of a call, in order.
-pub type Readings = SmallVec<[Reading; 2]>;
+pub type Readings = SmallVec<[Reading; 1]>;
 
 /// A key's state just after an operation. Stores report state rather than headers' numbers, so
 /// that those are worked out in one place.

@@ -19,14 +19,13 @@ pub struct Record {
     blocked_until: Micros,
 }
 
-impl From<Counter> for Record {
-    #[inline]
-    fn from(counter: Counter) -> Self {
-        Self { counter, ..Self::default() }
-    }
-}
-
 impl Record {
+    /// The record of a counter and the end of its penalty, or 0.
+    #[inline]
+    pub fn of_counter(counter: Counter, blocked_until: Micros) -> Self {
+        Self { counter, blocked_until, ..Self::default() }
+    }
+
     /// Runs `op` on `records`, each under the ask at the same place in `asks`.
     pub fn apply(op: Op, asks: &[Ask], records: &mut [Record], now: Micros) -> Readings {
         let admitted = asks.iter().zip(&*records).all(|(ask, record)| record.admits(ask, now));

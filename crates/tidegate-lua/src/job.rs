@@ -8,6 +8,8 @@ use tidegate_core::{Algorithm, Ask, Call, Digest, Item, Micros, Op, StoreError, 
 
 /// The version of the key names and of the values in `script.lua`.
 const FORMAT_VERSION: &str = "1";
+/// A key names its window in the largest of these that divides it.
+const UNITS: [(Micros, &str); 4] = [(3_600_000_000, "h"), (60_000_000, "m"), (1_000_000, "s"), (1_000, "ms")];
 /// The script's index of keys has two digits, which a full batch of such calls must fit.
 pub(crate) const MOST_ITEMS: usize = 1_024;
 
@@ -34,7 +36,8 @@ impl Prefix {
         Ok(Self(prefix.into()))
     }
 
-    /// `PREFIX:1:{DIGEST}:ALGORITHM WINDOW:RULE`, without the space. The braces keep all of one
+    /// Such as `tidegate:1:{DIGEST}:s15m:login`, for a sliding window of 15 minutes.
+    /// The braces keep all of one
     /// client's rules in one Cluster slot.
     fn key(&self, item: &Item) -> String {
         let algorithm = match item.ask.quota.algorithm() {
@@ -46,15 +49,18 @@ impl Prefix {
         };
         let (tag, mut digits) = (hash_tag(&item.key), itoa::Buffer::new());
         let tag = str::from_utf8(&tag).expect("base64 is ASCII");
-        let window = digits.format(item.ask.quota.window_micros());
-        [&self.0, ":", FORMAT_VERSION, ":{", tag, "}:", algorithm, window, ":", &item.rule].concat()
+        let window = item.ask.quota.window_micros();
+        let in_unit = |&(length, unit): &(Micros, _)| window.is_multiple_of(length).then_some((window / length, unit));
+        let (count, unit) = UNITS.iter().find_map(in_unit).unwrap_or((window, "us"));
+        let count = digits.format(count);
+        [&self.0, ":", FORMAT_VERSION, ":{", tag, "}:", algorithm, count, unit, ":", &item.rule].concat()
     }
 }
 
-/// The part of a key's name that chooses its Cluster slot.
-pub fn hash_tag(key: &Digest) -> [u8; 22] {
-    let mut tag = [0; 22];
-    URL_SAFE_NO_PAD.encode_slice(key.0, &mut tag).expect("16 bytes make 22 digits");
+/// The part of a key's name that chooses its Cluster slot: 96 bits of the digest.
+pub fn hash_tag(key: &Digest) -> [u8; 16] {
+    let mut tag = [0; 16];
+    URL_SAFE_NO_PAD.encode_slice(&key.0[..12], &mut tag).expect("12 bytes make 16 digits");
     tag
 }
 

@@ -6,7 +6,8 @@
 -- Numbers are doubles, exact below 2^53, so every large product goes through `muldiv`. They become
 -- text only through %d: `..` keeps 14 digits, and some servers would write 1e+09.
 
-local byte, format, match, sub, floor = string.byte, string.format, string.match, string.sub, math.floor
+local byte, format, match, sub = string.byte, string.format, string.match, string.sub
+local floor, call, keys = math.floor, redis.call, KEYS
 local EXACT, MAX_DRAIN, MAX_LEVEL, MAX_LOG, DIGITS = 8e15, 316224e9, 8589934592, 10000, 16
 local TIME = '^%d%d%d%d%d%d%d%d%d%d%d%d%d%d%d%d'
 
@@ -30,8 +31,9 @@ local function muldiv(a, b, c)
   return quotient, remainder
 end
 
--- A key's state is {spent_at, first, second, blocked_until, text, written_at}. A log keeps its
--- entries in `first`. `text` is false once it is out of date.
+-- A key's state is {spent_at, first, second, blocked_until, changed_by, was_spent_at}. A log keeps
+-- its entries in `first`, and 'log' in `second`.
+-- `changed_by` is the last ask that changed it, or false.
 --
 -- Each algorithm says whether `cost` fits, and adds it if `commit` is 'fitting' and it does, or if
 -- `commit` is 'always'. A negative cost is a refund.
@@ -41,7 +43,7 @@ local function window(state, ask, cost, now, commit)
   local afterlife = ask.algorithm == 's' and length or 0
   if cost < 0 then
     local field = (spent_at == ask.stamp and 2) or (spent_at == ask.stamp + afterlife and 3)
-    if field and spent_at > now then state[field], state[5] = math.max(0, state[field] + cost), false end
+    if field and spent_at > now then state[field], state[5] = math.max(0, state[field] + cost), ask end
     return true
   end
 
@@ -60,7 +62,7 @@ local function window(state, ask, cost, now, commit)
   if commit and (fits or commit == 'always') then
     current = current + cost
     if current > 4294967295 then current = 4294967295 end
-    state[1], state[2], state[3], state[5] = ends + afterlife, current, previous, false
+    state[1], state[2], state[3], state[5] = ends + afterlife, current, previous, ask
   end
   return fits
 end
@@ -102,7 +104,7 @@ local function bucket(state, ask, cost, now, commit)
   local rounding = -remainder % rate
   to_drain = to_drain + (remainder + rounding) / rate
   if to_drain > MAX_DRAIN and cost > 0 then to_drain, rounding = MAX_DRAIN, 0 end
-  state[1], state[2], state[3], state[5] = at + to_drain, rounding, rate, false
+  state[1], state[2], state[3], state[5] = at + to_drain, rounding, rate, ask
   return fits
 end
 
@@ -129,7 +131,7 @@ local function log(state, ask, cost, now, commit)
     local to = math.min(gone_by(entries, ask.stamp), from - cost)
     if ask.stamp > now and to > from then
       entries = sub(entries, 1, from * DIGITS) .. sub(entries, to * DIGITS + 1)
-      state[1], state[2], state[5] = entry(entries, #entries / DIGITS - 1), entries, false
+      state[1], state[2], state[5] = entry(entries, #entries / DIGITS - 1), entries, ask
     end
     return true
   end
@@ -140,36 +142,37 @@ local function log(state, ask, cost, now, commit)
     local leaves, added = math.max(state[1], now + ask.window), math.min(cost, MAX_LOG)
     dropped = math.max(dropped, count + added - MAX_LOG)
     entries = sub(entries, dropped * DIGITS + 1) .. string.rep(format('%016d', leaves), added)
-    state[1], state[2], state[5] = leaves, entries, false
+    state[1], state[2], state[5] = leaves, entries, ask
   end
   return fits
 end
 
-local function log_summary(entries, ask, now)
+local function log_summary(state, ask, now)
+  local entries = state[2]
   local gone = gone_by(entries, now)
   local used, limit = #entries / DIGITS - gone, ask.capacity
   local blocking = used + math.min(ask.cost, limit) - limit - 1
-  return format('%d %d %d %d', used, entry(entries, gone + math.max(0, used - limit)),
-    blocking >= 0 and entry(entries, gone + blocking) or 0, used > 0 and entry(entries, gone + used - 1) or 0)
+  return format('%d %d %d %d %d', used, entry(entries, gone + math.max(0, used - limit)),
+    blocking >= 0 and entry(entries, gone + blocking) or 0, used > 0 and state[1] or 0, state[4])
 end
 
-local stored = redis.call('MGET', unpack(KEYS))
+local stored = call('MGET', unpack(keys))
 
 -- The state under a key, or false if the value is not ours.
 local function load(value, is_log)
-  if not value then return { 0, is_log and '' or 0, 0, 0, '0 0 0', false } end
+  if not value then return { 0, is_log and '' or 0, is_log and 'log' or 0, 0, false, 0 } end
   if is_log then
     local blocked_until = sub(value, 1, 1) == 'L' and #value % DIGITS == 1 and match(value, TIME, 2)
     if not blocked_until then return false end
     local entries = sub(value, DIGITS + 2)
-    return { entry(entries, #entries / DIGITS - 1), entries, 0, blocked_until + 0, value, false }
+    return { entry(entries, #entries / DIGITS - 1), entries, 'log', blocked_until + 0, false, 0 }
   end
   local spent_at, first, second, blocked_until = match(value, '^(%d+) (%d+) (%d+) ?(%d*)$')
   if not spent_at then return false end
   spent_at, first, second = spent_at + 0, first + 0, second + 0
   blocked_until = blocked_until == '' and 0 or blocked_until + 0
   if spent_at > 9e15 or blocked_until > 9e15 or first > 4294967295 or second > 4294967295 then return false end
-  return { spent_at, first, second, blocked_until, value, false }
+  return { spent_at, first, second, blocked_until, false, blocked_until > spent_at and blocked_until or spent_at }
 end
 
 local asks, server_now = {}, nil
@@ -190,7 +193,7 @@ for index = 2, #ARGV do
   end
   if not ask.now then
     if not server_now then
-      local time = redis.call('TIME')
+      local time = call('TIME')
       server_now = time[1] * 1000000 + time[2]
     end
     ask.now = server_now
@@ -235,9 +238,10 @@ for position = 1, #program, 4 do
   local op, cost, now, ok = ask.op, ask.cost, ask.now, true
   if op == 'r' then
     ok = state and (state[1] > now or state[4] > now)
-    redis.call('DEL', KEYS[key])
+    call('DEL', keys[key])
+    if not state then stored[key] = false end
     state, is_foreign = load(false, ask.algorithm == 'l'), false
-    states[key], stored[key] = state, false
+    states[key] = state
   elseif is_foreign then
     state = false
   elseif op == 's' then
@@ -245,43 +249,52 @@ for position = 1, #program, 4 do
   elseif cost > 0 then
     ok = state[4] <= now and ask.step(state, ask, cost, now, op == 'c' and admitted and 'fitting')
     if not ok and op == 'c' and ask.block_for > 0 and state[4] <= now and (admitted or not ask.shadow) then
-      state[4], state[5] = now + ask.block_for, false
+      state[4], state[5] = now + ask.block_for, ask
     end
   end
 
+  replied = replied + 1
   if not state then
-    reply[replied + 1], reply[replied + 2] = 'x', ''
+    reply[replied] = 'x'
+  elseif ask.algorithm == 'l' then
+    reply[replied] = (ok and 'y' or 'n') .. log_summary(state, ask, now)
   else
-    local text = state[5]
-    if ask.algorithm == 'l' then
-      if not text then state[5], state[6] = true, ask end
-      text = log_summary(state[2], ask, now) .. format(' %d', state[4])
-    elseif not text then
-      text = format(state[4] > now and '%d %d %d %d' or '%d %d %d', state[1], state[2], state[3], state[4])
-      state[5], state[6] = text, ask
-    end
-    reply[replied + 1], reply[replied + 2] = ok and 'y' or 'n', text
+    reply[replied] = ok and 'y' or 'n'
   end
-  replied = replied + 2
 end
 
 -- Each changed key is written once. MGET reads a value of another type as absent; NX leaves it be.
-local last_life, life_text
-for key = 1, #KEYS do
+local life_texts = {}
+for key = 1, #keys do
   local state = states[key]
-  local ask = state and state[6]
+  local found, ask = stored[key], state and state[5]
+  local is_log = state and state[3] == 'log'
+  reply[replied + key] = state and not is_log and found or ''
   if ask then
-    local text = state[5]
-    if text == true then text = format('L%016d', state[4]) .. state[2] end
-    local life = (state[1] > state[4] and state[1] or state[4]) - ask.now
-    life = (life - life % 1000) / 1000 + 2
-    if life < 60000 and ask.supplied then life = 60000 elseif life < 1 then life = 1 end
-    if life ~= last_life then last_life, life_text = life, format('%d', life) end
-    if stored[key] then
-      redis.call('SET', KEYS[key], text, 'PX', life_text)
-    elseif not redis.call('SET', KEYS[key], text, 'PX', life_text, 'NX') then
-      replied = replied + 1
-      reply[replied] = format('%d', key - 1)
+    local spent_at, blocked_until, text = state[1], state[4]
+    if is_log then
+      text = format('L%016d', blocked_until) .. state[2]
+    elseif blocked_until > ask.now then
+      text = format('%d %d %d %d', spent_at, state[2], state[3], blocked_until)
+    else
+      text = format('%d %d %d', spent_at, state[2], state[3])
+    end
+    -- Keys expire on whole seconds, so that most writes can leave the expiry alone, which is cheaper.
+    if blocked_until > spent_at then spent_at = blocked_until end
+    local second = spent_at - spent_at % 1e6
+    local life = second + 1e6 - ask.now
+    if life > 1e6 and second == state[6] - state[6] % 1e6 and not ask.supplied then
+      call('SET', keys[key], text, 'KEEPTTL')
+    else
+      life = (life - life % 1000) / 1000 + 2
+      if life < 60000 and ask.supplied then life = 60000 elseif life < 1 then life = 1 end
+      local life_text = life_texts[life] or format('%d', life)
+      life_texts[life] = life_text
+      if found then
+        call('SET', keys[key], text, 'PX', life_text)
+      elseif not call('SET', keys[key], text, 'PX', life_text, 'NX') then
+        reply[replied + key] = 'x'
+      end
     end
   end
 end

@@ -6,13 +6,16 @@
 //! - Each further argument is a distinct ask: the operation (`c`, `p`, `s`, `r`), the algorithm
 //!   (`f`, `s`, `l`, `b`), `s` for a shadow, `+` if the call goes on, then
 //!   ` limit capacity window cost[ block_for waited charged stamp[ now]]`.
-//! - The reply is a list with commas: the server's time; for each item a verdict (`y`, `n`, or `x`
-//!   for a value that is not ours) and the key's state; then the place of each key that turned out
-//!   to hold another type.
+//! - The reply is a list with commas: the server's time; each item's verdict (`y`, `n`, or `x` if
+//!   its call met a value that is not ours), followed for a log by its summary and penalty; and each
+//!   key's counter before the run, or `x` if the key turned out to hold another type.
+//!
+//! The script reports a counter once, however many items share it, and what each item left of it is
+//! worked out again here. Text is what costs a script most.
 
 use foldhash::{HashMap, HashMapExt};
 use tidegate_core::{
-    Algorithm, Ask, Counter, LogSummary, Micros, Op, Reading, Readings, StoreError, StoreErrorKind,
+    Algorithm, Ask, Counter, LogSummary, Micros, Op, Reading, Readings, Record, StoreError, StoreErrorKind,
     Usage,
 };
 
@@ -34,6 +37,7 @@ pub struct Run<'a> {
     /// The script's `ARGV`.
     pub args: Vec<String>,
     jobs: Vec<&'a Job>,
+    key_of_item: Vec<usize>,
 }
 
 fn push_place(program: &mut String, place: usize) {
@@ -46,6 +50,7 @@ impl<'a> Run<'a> {
         let (mut keys, mut args) = (Vec::with_capacity(jobs.len()), vec![String::new()]);
         let mut key_places = HashMap::with_capacity(jobs.len());
         let mut ask_places = HashMap::new();
+        let mut key_of_item = Vec::with_capacity(jobs.len());
         let mut program = String::with_capacity(4 * jobs.len());
         for job in &jobs {
             for (index, (key, ask)) in job.items.iter().enumerate() {
@@ -63,12 +68,13 @@ impl<'a> Run<'a> {
                     args.push(spec.encode());
                     args.len() - 2
                 });
+                key_of_item.push(key_place);
                 push_place(&mut program, key_place);
                 push_place(&mut program, ask_place);
             }
         }
         args[0] = program;
-        Self { keys, args, jobs }
+        Self { keys, args, jobs, key_of_item }
     }
 
     /// The result of each job, in order, from the script's reply.
@@ -79,33 +85,44 @@ impl<'a> Run<'a> {
     }
 
     fn try_decode(&self, reply: &str) -> Option<Vec<Result<Readings, StoreError>>> {
-        let mut fields = reply.split(',');
-        let server_now = time(fields.next()?.parse().ok()?)?;
-        let mut results = Vec::with_capacity(self.jobs.len());
-        for job in &self.jobs {
+        let fields: Vec<&[u8]> = reply.as_bytes().split(|&byte| byte == b',').collect();
+        let (server_now, fields) = fields.split_first()?;
+        let [server_now, ..] = numbers(server_now)?;
+        let (verdicts, counters) = fields.split_at_checked(self.key_of_item.len())?;
+        if counters.len() != self.keys.len() {
+            return None;
+        }
+        let mut records: Vec<Option<Record>> = counters.iter().map(|text| record(text)).collect();
+
+        let (mut results, mut done) = (Vec::with_capacity(self.jobs.len()), 0);
+        for Job { op, now, items } in &self.jobs {
+            let (now, places) = (now.unwrap_or(server_now), done..done + items.len());
+            done = places.end;
+            let answers = || items.iter().zip(&verdicts[places.clone()]).zip(&self.key_of_item[places.clone()]);
+            if answers().any(|((_, verdict), _)| *verdict == b"x") {
+                results.push(Err(foreign()));
+                continue;
+            }
+            let admitted = answers().all(|(((_, ask), verdict), _)| ask.shadow || verdict.starts_with(b"y"));
             let mut readings = Readings::new();
-            for (_, ask) in &job.items {
-                let (verdict, state) = (fields.next()?, fields.next()?);
-                let ok = match verdict {
-                    "y" | "n" => verdict == "y",
-                    "x" => continue,
+            for (((_, ask), verdict), &key) in answers() {
+                let (ok, summary) = match verdict.split_first()? {
+                    (letter @ (b'y' | b'n'), summary) => (*letter == b'y', summary),
                     _ => return None,
                 };
-                readings.extend(reading(ask, state, ok, job.now.unwrap_or(server_now)));
-            }
-            results.push(if readings.len() == job.items.len() {
-                Ok(readings)
-            } else {
-                Err(foreign())
-            });
-        }
-        for place in fields {
-            let taken = *self.keys.get(place.parse::<usize>().ok()?)?;
-            for (job, result) in self.jobs.iter().zip(&mut results) {
-                if job.items.iter().any(|(key, _)| key == taken) {
-                    *result = Err(foreign());
+                match (&mut records[key], ask.quota.algorithm()) {
+                    (None, _) => {}
+                    (_, Algorithm::SlidingLog) => readings.push(log_reading(summary, ok, now)?),
+                    (Some(record), _) => {
+                        let reading = record.apply_one(*op, ask, admitted, now);
+                        // The two differ only on numbers that the script never wrote.
+                        if reading.ok == ok {
+                            readings.push(reading);
+                        }
+                    }
                 }
             }
+            results.push(if readings.len() == items.len() { Ok(readings) } else { Err(foreign()) });
         }
         Some(results)
     }
@@ -116,31 +133,30 @@ fn foreign() -> StoreError {
     StoreError::new(StoreErrorKind::Key, message)
 }
 
-fn time(micros: Micros) -> Option<Micros> {
-    (micros < 1 << 53).then_some(micros)
+/// Up to five numbers below 2^53, separated by spaces. Those left out are 0.
+fn numbers(text: &[u8]) -> Option<[u64; 5]> {
+    let (mut numbers, mut place) = ([0; 5], 0);
+    for &byte in text {
+        let number = numbers.get_mut(place)?;
+        match byte {
+            b' ' => place += 1,
+            b'0'..=b'9' if *number < (1 << 53) / 10 => *number = *number * 10 + u64::from(byte - b'0'),
+            _ => return None,
+        }
+    }
+    Some(numbers)
 }
 
-fn reading(ask: &Ask, state: &str, ok: bool, now: Micros) -> Option<Reading> {
-    let mut numbers = state.as_bytes().split(|&byte| byte == b' ').map(|digits| {
-        let add =
-            |sum: u64, digit: &u8| time(sum * 10 + u64::from(char::from(*digit).to_digit(10)?));
-        digits.iter().try_fold(0, add)
-    });
-    let mut next = || numbers.next().flatten();
-    let usage = match ask.quota.algorithm() {
-        Algorithm::SlidingLog => Usage::Log(LogSummary {
-            used: next()?.try_into().ok()?,
-            frees_at: next()?,
-            fits_at: next()?,
-            empty_at: next()?,
-        }),
-        _ => Usage::Counter(Counter {
-            spent_at: next()?,
-            first: next()?.try_into().ok()?,
-            second: next()?.try_into().ok()?,
-        }),
-    };
-    Some(Reading { now, ok, usage, blocked_until: next().unwrap_or(0) })
+fn record(text: &[u8]) -> Option<Record> {
+    let [spent_at, first, second, blocked_until, _] = numbers(text)?;
+    let counter = Counter { spent_at, first: first.try_into().ok()?, second: second.try_into().ok()? };
+    Some(Record::of_counter(counter, blocked_until))
+}
+
+fn log_reading(summary: &[u8], ok: bool, now: Micros) -> Option<Reading> {
+    let [used, frees_at, fits_at, empty_at, blocked_until] = numbers(summary)?;
+    let summary = LogSummary { used: used.try_into().ok()?, frees_at, fits_at, empty_at };
+    Some(Reading { now, ok, usage: Usage::Log(summary), blocked_until })
 }
 
 impl Spec {

@@ -133,7 +133,7 @@ impl GlobalLimiter {
         }
         loop {
             let seen = self.counter.0.load(Ordering::Acquire);
-            let mut record = Record::from(unpack(seen));
+            let mut record = Record::of_counter(unpack(seen), 0);
             let reading = record.apply_one(op, &ask, true, self.time.now());
             if self.swap(seen, record.as_counter().unwrap_or_default()).is_ok() {
                 return reading;

@@ -42,7 +42,7 @@ impl Shard {
         let slot = self.slots[position];
         match slot.record_index() {
             Some(index) => std::mem::take(&mut self.records[index]),
-            None => slot.counter().into(),
+            None => Record::of_counter(slot.counter(), 0),
         }
     }
 
