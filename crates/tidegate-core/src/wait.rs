@@ -21,6 +21,10 @@ use crate::{Ask, CheckError, Micros, Op, Reading, TimeSource, micros};
 /// for longer does not make up for it with a burst.
 const LATENESS_FORGIVEN: Micros = 5_000;
 
+/// On Workers one request may not wake another, and a cancelled one is never dropped. There each
+/// waiter stands alone, on a timer of its own.
+const SHARES_LINES: bool = !cfg!(all(target_arch = "wasm32", target_os = "unknown"));
+
 /// The lines of waiters of one limiter.
 #[derive(Debug, Default)]
 pub struct Waiters(Mutex<HashMap<u64, Line>>);
@@ -73,7 +77,8 @@ impl Waiters {
             _ => Ok(()),
         };
 
-        let (place, cost_ahead) = self.join(id, ask.cost);
+        let own = Self::default();
+        let (place, cost_ahead) = if SHARES_LINES { self } else { &own }.join(id, ask.cost);
         let mut has_waited = cost_ahead > 0;
         match give_up_at {
             Some(give_up_at) if has_waited => {

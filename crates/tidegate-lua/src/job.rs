@@ -9,7 +9,8 @@ use tidegate_core::{Algorithm, Ask, Call, Digest, Item, Micros, Op, StoreError, 
 /// The version of the key names and of the values in `script.lua`.
 const FORMAT_VERSION: &str = "1";
 /// A key names its window in the largest of these that divides it.
-const UNITS: [(Micros, &str); 4] = [(3_600_000_000, "h"), (60_000_000, "m"), (1_000_000, "s"), (1_000, "ms")];
+const UNITS: [(Micros, &str); 4] =
+    [(3_600_000_000, "h"), (60_000_000, "m"), (1_000_000, "s"), (1_000, "ms")];
 /// The script's index of keys has two digits, which a full batch of such calls must fit.
 pub(crate) const MOST_ITEMS: usize = 1_024;
 
@@ -50,10 +51,13 @@ impl Prefix {
         let (tag, mut digits) = (hash_tag(&item.key), itoa::Buffer::new());
         let tag = str::from_utf8(&tag).expect("base64 is ASCII");
         let window = item.ask.quota.window_micros();
-        let in_unit = |&(length, unit): &(Micros, _)| window.is_multiple_of(length).then_some((window / length, unit));
+        let in_unit = |&(length, unit): &(Micros, _)| {
+            window.is_multiple_of(length).then_some((window / length, unit))
+        };
         let (count, unit) = UNITS.iter().find_map(in_unit).unwrap_or((window, "us"));
         let count = digits.format(count);
-        [&self.0, ":", FORMAT_VERSION, ":{", tag, "}:", algorithm, count, unit, ":", &item.rule].concat()
+        [&self.0, ":", FORMAT_VERSION, ":{", tag, "}:", algorithm, count, unit, ":", &item.rule]
+            .concat()
     }
 }
 

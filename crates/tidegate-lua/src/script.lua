@@ -77,7 +77,7 @@ local function bucket(state, ask, cost, now, commit)
     if part < 0 then whole, part = whole + floor(part / length), part % length end
   elseif cost < 0 then
     return true
-  elseif ask.waited > 0 then
+  elseif ask.waited > 0 and ask.op == 'c' then
     at = math.max(spent_at, now - ask.waited)
   end
 

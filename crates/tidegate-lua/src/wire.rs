@@ -15,8 +15,8 @@
 
 use foldhash::{HashMap, HashMapExt};
 use tidegate_core::{
-    Algorithm, Ask, Counter, LogSummary, Micros, Op, Reading, Readings, Record, StoreError, StoreErrorKind,
-    Usage,
+    Algorithm, Ask, Counter, LogSummary, Micros, Op, Reading, Readings, Record, StoreError,
+    StoreErrorKind, Usage,
 };
 
 use crate::Job;
@@ -98,12 +98,15 @@ impl<'a> Run<'a> {
         for Job { op, now, items } in &self.jobs {
             let (now, places) = (now.unwrap_or(server_now), done..done + items.len());
             done = places.end;
-            let answers = || items.iter().zip(&verdicts[places.clone()]).zip(&self.key_of_item[places.clone()]);
+            let answers = || {
+                items.iter().zip(&verdicts[places.clone()]).zip(&self.key_of_item[places.clone()])
+            };
             if answers().any(|((_, verdict), _)| *verdict == b"x") {
                 results.push(Err(foreign()));
                 continue;
             }
-            let admitted = answers().all(|(((_, ask), verdict), _)| ask.shadow || verdict.starts_with(b"y"));
+            let admitted =
+                answers().all(|(((_, ask), verdict), _)| ask.shadow || verdict.starts_with(b"y"));
             let mut readings = Readings::new();
             for (((_, ask), verdict), &key) in answers() {
                 let (ok, summary) = match verdict.split_first()? {
@@ -140,7 +143,9 @@ fn numbers(text: &[u8]) -> Option<[u64; 5]> {
         let number = numbers.get_mut(place)?;
         match byte {
             b' ' => place += 1,
-            b'0'..=b'9' if *number < (1 << 53) / 10 => *number = *number * 10 + u64::from(byte - b'0'),
+            b'0'..=b'9' if *number < (1 << 53) / 10 => {
+                *number = *number * 10 + u64::from(byte - b'0')
+            }
             _ => return None,
         }
     }
@@ -149,7 +154,8 @@ fn numbers(text: &[u8]) -> Option<[u64; 5]> {
 
 fn record(text: &[u8]) -> Option<Record> {
     let [spent_at, first, second, blocked_until, _] = numbers(text)?;
-    let counter = Counter { spent_at, first: first.try_into().ok()?, second: second.try_into().ok()? };
+    let counter =
+        Counter { spent_at, first: first.try_into().ok()?, second: second.try_into().ok()? };
     Some(Record::of_counter(counter, blocked_until))
 }
 

@@ -67,8 +67,8 @@ pub(crate) fn describe(error: &RedisError) -> StoreError {
 }
 
 pub(crate) fn is_about_key_permissions(error: &StoreError) -> bool {
-    let message = error.to_string();
-    message.contains("NOPERM") && message.contains(" key")
+    let message = error.to_string().to_lowercase();
+    message.contains("noperm") && message.contains(" key")
 }
 
 pub(crate) fn timed_out(after: Duration) -> StoreError {

@@ -21,7 +21,7 @@ const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
 
 /// "0000" to "9999" in a row. Most numbers in headers are small, and need no allocation this way.
 static SMALL_NUMBERS: &str = {
-    const DIGITS: [u8; 40_000] = {
+    static DIGITS: [u8; 40_000] = {
         let mut digits = [0; 40_000];
         let mut at = 0;
         while at < digits.len() {

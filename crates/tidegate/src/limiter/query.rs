@@ -93,7 +93,7 @@ impl<'a> Query<'a> {
     ///
     /// In one process the waiters of a key pass in order, so a large cost is not overtaken. A cost
     /// that can never fit fails at once. A wait starts no penalty, and one that is dropped spends
-    /// nothing.
+    /// nothing. On WebAssembly, waiters pass in no set order.
     pub async fn wait(self) -> Result<Decision, Error> {
         let (limiter, mut charge) = (self.limiter, self.charge?);
         let engine = &limiter.0;
