@@ -1,0 +1,70 @@
+//! A small donations API behind Tidegate, or any rules file in front of a 200.
+
+mod donations;
+mod idempotency;
+
+use std::{error::Error, net::SocketAddr, path::PathBuf, process::ExitCode};
+
+use axum::Router;
+use clap::Parser;
+use tidegate::{Limiter, RateLimitLayer, RedisStore, Rules, VercelKvStore};
+
+/// A small donations API behind Tidegate.
+#[derive(Parser)]
+struct Options {
+    /// Where to listen
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:3000")]
+    listen: String,
+    /// memory, redis://…, redis+cluster://host:port,… or vercel-kv (from the environment)
+    #[arg(long, value_name = "URL", default_value = "memory")]
+    store: String,
+    /// A rules file to try; every path then answers 200
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+async fn limiter(rules: Rules, store: &str) -> Result<Limiter, Box<dyn Error>> {
+    let limiter = Limiter::builder(rules);
+    let limiter = match store {
+        "memory" => limiter,
+        "vercel-kv" => limiter.store(VercelKvStore::from_env()?),
+        url if url.starts_with("redis") => limiter.store(RedisStore::connect(url).await?),
+        _ => {
+            return Err(
+                "--store is memory, vercel-kv, or a redis:// or redis+cluster:// URL".into()
+            );
+        }
+    };
+    Ok(limiter.build())
+}
+
+async fn serve(options: Options) -> Result<(), Box<dyn Error>> {
+    let app = match &options.config {
+        Some(path) => {
+            let limiter = limiter(Rules::from_file(path)?, &options.store).await?;
+            Router::new().fallback("ok\n").layer(RateLimitLayer::new(limiter))
+        }
+        None => donations::app(limiter(donations::rules()?, &options.store).await?),
+    };
+    let listener = tokio::net::TcpListener::bind(&options.listen).await;
+    let listener =
+        listener.map_err(|error| format!("cannot listen on {}: {error}", options.listen))?;
+    let address = listener.local_addr()?;
+    println!("Listening on http://{address}. Try:\n");
+    println!(
+        "  for i in $(seq 12); do curl -si -X POST http://{address}/donations | head -1; done\n"
+    );
+    Ok(axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).await?)
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+    match serve(Options::parse()).await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}

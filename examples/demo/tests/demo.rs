@@ -1,0 +1,138 @@
+//! The demo as a program.
+
+use std::process::{Command, Stdio};
+
+use futures_util::future::join_all;
+use reqwest::RequestBuilder;
+use tidegate_tests::{Process, Redis, RedisCluster, RestFront, TOKEN, free_port};
+
+struct Demo {
+    _process: Process,
+    url: String,
+    client: reqwest::Client,
+}
+
+fn command(arguments: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_demo"));
+    command.args(arguments).current_dir(env!("CARGO_MANIFEST_DIR")).stdout(Stdio::null());
+    command
+}
+
+impl Demo {
+    fn start(command: &mut Command) -> Self {
+        let port = free_port();
+        let process =
+            Process::listening(command.args(["--listen", &format!("127.0.0.1:{port}")]), port);
+        Self {
+            _process: process,
+            url: format!("http://127.0.0.1:{port}"),
+            client: reqwest::Client::builder().no_proxy().build().unwrap(),
+        }
+    }
+
+    fn post(&self, path: &str) -> RequestBuilder {
+        self.client.post(format!("{}{path}", self.url))
+    }
+}
+
+async fn passed(requests: impl Iterator<Item = RequestBuilder>) -> usize {
+    let statuses =
+        join_all(requests.map(async |request| request.send().await.unwrap().status().as_u16()))
+            .await;
+    assert!(statuses.iter().all(|status| [200, 429].contains(status)), "{statuses:?}");
+    statuses.iter().filter(|&&status| status == 200).count()
+}
+
+#[tokio::test]
+async fn ten_of_twelve_donations_pass() {
+    let demo = Demo::start(&mut command(&[]));
+    assert_eq!(passed((0..12).map(|_| demo.post("/donations"))).await, 10);
+    let refused = demo.post("/donations/send").send().await.unwrap();
+    assert_eq!(refused.headers()["ratelimit-reset"], refused.headers()["x-ratelimit-reset"]);
+    assert!(
+        refused
+            .text()
+            .await
+            .unwrap()
+            .starts_with(r#"{"success":false,"error":{"code":"RATE_LIMIT_EXCEEDED""#)
+    );
+    assert_eq!(passed((0..35).map(|_| demo.post("/donations/verify"))).await, 30);
+    assert_eq!(
+        passed((0..35).map(|_| demo.client.get(format!("{}/donations", demo.url)))).await,
+        35
+    );
+}
+
+#[tokio::test]
+async fn a_replay_spends_nothing_and_a_fresh_key_always_counts() {
+    let demo = Demo::start(&mut command(&[]));
+    let donate = |key: u32| demo.post("/donations").header("idempotency-key", key);
+    assert_eq!(passed((0..20).map(|_| donate(0))).await, 20);
+    assert_eq!(passed((1..20).map(donate)).await, 9);
+    assert_eq!(donate(0).send().await.unwrap().text().await.unwrap(), r#"{"id":1,"success":true}"#);
+    assert_eq!(passed([donate(99), donate(99)].into_iter()).await, 0);
+}
+
+#[tokio::test]
+async fn a_rules_file_guards_every_path_and_a_bad_one_is_named() {
+    let demo = Demo::start(&mut command(&["--config", "rules.toml"]));
+    assert_eq!(passed((0..110).map(|turn| demo.post(&format!("/any/{turn}")))).await, 100);
+    for (arguments, cause) in
+        [(["--config", "Cargo.toml"], "unknown field"), (["--store", "postgres://"], "--store is")]
+    {
+        let output = command(&arguments).output().unwrap();
+        assert!(
+            !output.status.success() && String::from_utf8_lossy(&output.stderr).contains(cause),
+            "{output:?}"
+        );
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server: run tests/run.sh"]
+async fn four_processes_racing_on_one_key_admit_exactly_the_limit() {
+    let (redis, cluster, front) = (Redis::start(), RedisCluster::start(), RestFront::start());
+    for store in [&redis.url(), &cluster.url(), "vercel-kv"] {
+        let start = |()| {
+            Demo::start(
+                command(&["--store", store])
+                    .env("UPSTASH_REDIS_REST_URL", &front.url)
+                    .env("UPSTASH_REDIS_REST_TOKEN", TOKEN),
+            )
+        };
+        let demos = [(); 4].map(start);
+        assert_eq!(
+            passed((0..120).map(|turn| demos[turn % 4].post("/donations/verify"))).await,
+            30,
+            "{store}"
+        );
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server and openssl: run tests/run.sh"]
+async fn tls_trusts_only_the_known_certificates() {
+    let (folder, port) = (tempfile::TempDir::new().unwrap(), free_port());
+    let [certificate, key] =
+        ["certificate", "key"].map(|name| folder.path().join(name).display().to_string());
+    let made = Command::new("openssl")
+        .args(
+            "req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+                .split(' '),
+        )
+        .args(["-addext", "basicConstraints=CA:FALSE", "-out", &certificate, "-keyout", &key])
+        .output();
+    assert!(made.unwrap().status.success());
+    let redis = Redis::with_config(&format!(
+        "tls-port {port}\ntls-cert-file {certificate}\ntls-key-file {key}\ntls-auth-clients no"
+    ));
+    let store = ["--store", &format!("rediss://127.0.0.1:{port}")];
+
+    let untrusted = command(&store).output().unwrap();
+    assert!(String::from_utf8_lossy(&untrusted.stderr).contains("certificate"), "{untrusted:?}");
+    let demo = Demo::start(command(&store).env("SSL_CERT_FILE", &certificate));
+    assert_eq!(
+        (passed((0..12).map(|_| demo.post("/donations"))).await, redis.keys().len()),
+        (10, 1)
+    );
+}
