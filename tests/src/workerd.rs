@@ -1,6 +1,9 @@
 //! A built Worker in Cloudflare's own runtime.
 
-use std::{path::PathBuf, process::Command};
+use std::{
+    path::PathBuf,
+    process::{Command, Stdio},
+};
 
 use tempfile::TempDir;
 
@@ -27,6 +30,11 @@ impl Workerd {
             let copied = std::fs::copy(&built, directory.path().join(file));
             copied.unwrap_or_else(|error| panic!("{built:?}: {error}; run tests/run.sh"));
         }
+        std::fs::write(
+            directory.path().join("entry.js"),
+            include_str!("../worker/count-storage.js"),
+        )
+        .unwrap();
         std::fs::create_dir(directory.path().join("objects")).unwrap();
         let each = |pairs: &[(&str, &str)], line: fn(&str, &str) -> String| {
             pairs.iter().map(|(name, value)| line(name, value) + ",").collect::<String>()
@@ -43,7 +51,11 @@ impl Workerd {
             const config :Workerd.Config = (
               services = [
                 (name = "main", worker = (
-                  modules = [(name = "index.js", esModule = embed "index.js"), (name = "index_bg.wasm", wasm = embed "index_bg.wasm")],
+                  modules = [
+                    (name = "entry.js", esModule = embed "entry.js"),
+                    (name = "index.js", esModule = embed "index.js"),
+                    (name = "index_bg.wasm", wasm = embed "index_bg.wasm"),
+                  ],
                   compatibilityDate = "2026-08-01",
                   durableObjectNamespaces = [{classes}],
                   durableObjectStorage = (localDisk = "disk"),
@@ -57,7 +69,7 @@ impl Workerd {
         );
         std::fs::write(directory.path().join("config.capnp"), config).unwrap();
         let mut command = Command::new(program());
-        command.args(["serve", "config.capnp"]).current_dir(&directory);
+        command.args(["serve", "config.capnp"]).current_dir(&directory).stdout(Stdio::null());
         let process = Process::listening(&mut command, port);
         Self { url: format!("http://127.0.0.1:{port}"), process, port, command, directory }
     }

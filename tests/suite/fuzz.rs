@@ -1,0 +1,253 @@
+//! Seeded fuzzing of the parsers. `FUZZ_ROUNDS` and `FUZZ_SEED` give a longer or another run.
+
+use std::time::Duration;
+
+use axum::{Router, routing::any};
+use fastrand::Rng;
+use http::{HeaderValue, Response};
+use tidegate::{
+    ClientIp, KeyBy, Quota, RateLimitLayer, Rule, Rules, pacing::PacingLayer, store::Record,
+};
+use tower::{Layer, ServiceExt};
+
+use crate::support::{PausedClock, Site, api, from, request, send};
+
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |text| text.parse().unwrap())
+}
+
+/// Texts glued together from up to `most` pieces, with a stray byte now and then.
+fn texts(pieces: &'static [&str], most: usize) -> impl Iterator<Item = Vec<u8>> {
+    let mut rng = Rng::with_seed(setting("FUZZ_SEED", 1));
+    (0..setting("FUZZ_ROUNDS", 3_000)).map(move |_| {
+        let piece = |_| {
+            if rng.u8(..30) == 0 {
+                vec![rng.u8(..)]
+            } else {
+                pieces[rng.usize(..pieces.len())].into()
+            }
+        };
+        (0..most)
+            .flat_map(piece)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .take(rng.usize(..12 * most))
+            .collect()
+    })
+}
+
+fn lossy(bytes: Vec<u8>) -> String {
+    String::from_utf8_lossy(&bytes).into()
+}
+
+#[tokio::test]
+async fn nothing_that_a_client_writes_changes_the_address_that_its_proxy_appends() {
+    const PIECES: &[&str] = &[
+        "for=", "For=", "\"", "\\", ",", ";", " ", "[", "]", ":", "_", "80", "1.2.3.4", "10.0.0.2",
+        "::1", "::ffff:", "é",
+    ];
+    for (header, appended) in [
+        ("x-forwarded-for", ", 198.51.100.7"),
+        ("forwarded", ", for=\"198.51.100.7:1\";by=a"),
+        ("cloudfront-viewer-address", ",198.51.100.7:1"),
+    ] {
+        let rule = Rule::new(u32::MAX, "1h").key(KeyBy::ip().and(KeyBy::header(header)));
+        let rules =
+            api(rule).trusted_proxies(["10.0.0.0/8"]).client_ip_header(header).build().unwrap();
+        let app = Router::new()
+            .fallback(async |ClientIp(client): ClientIp| client.to_string())
+            .layer(RateLimitLayer::new(rules));
+        for text in texts(PIECES, 8) {
+            let Ok(alone) = HeaderValue::from_bytes(&text) else { continue };
+            assert_eq!(send(&app, from("10.0.0.1").header(header, alone)).await.status, 200);
+            let line = [&text, appended.as_bytes()].concat();
+            assert_eq!(
+                send(&app, from("10.0.0.1").header(header, line)).await.body,
+                "198.51.100.7",
+                "{}",
+                lossy(text)
+            );
+        }
+    }
+}
+
+#[tokio::test]
+async fn whatever_path_axum_routes_to_a_handler_is_counted_by_that_routes_rule() {
+    const PIECES: &[&str] =
+        &["/", "/", "/", "/a", "/b", "/v", "a", ".", "..", "%2F", "%2e", "%61", "%"];
+    let patterns = ["/", "/a", "/a/", "/{x}/b", "/v{x}", "/b/{*rest}"];
+    let (mut inner, mut rules) = (Router::new(), Rules::builder());
+    for pattern in patterns {
+        let is_counted = async move |receipts: tidegate::Receipts| {
+            format!("{} {pattern}", receipts.take(pattern).is_some())
+        };
+        inner = inner.route(pattern, any(is_counted));
+        rules = rules.rule(pattern, Rule::new(u32::MAX, "1h").route(format!("/a{pattern}")));
+    }
+    let app =
+        Router::new().nest_service("/a", inner).layer(RateLimitLayer::new(rules.build().unwrap()));
+    let mut routed = 0;
+    for text in texts(PIECES, 3).chain(texts(PIECES, 5)) {
+        let Ok(uri) = http::Uri::try_from([b"/a", &text[..]].concat()) else { continue };
+        let reply = send(&app, request("/").uri(&uri)).await;
+        assert!(
+            reply.status == 404 || reply.body.starts_with("true"),
+            "{uri} reached {}",
+            reply.body
+        );
+        routed += u32::from(reply.status == 200);
+    }
+    assert!(routed > 300, "only {routed} paths were routed");
+}
+
+#[tokio::test]
+async fn any_pattern_is_refused_or_can_be_matched() {
+    const PIECES: &[&str] =
+        &["/", "/", "{", "}", "{a}", "{*a}", "*", ":", "a", "é", "%", " ", "GET "];
+    let mut accepted = 0;
+    for text in texts(PIECES, 4).map(lossy) {
+        let rules =
+            api(Rule::new(9, "1m").route(format!("/{text}")).exempt_route(format!("/x/{text}")));
+        match rules.clone().build() {
+            Ok(_) => {
+                accepted += u32::from(
+                    send(&Site::default().app(rules), request("/a//a/%2f")).await.status == 200,
+                )
+            }
+            Err(error) => assert!(error.field().ends_with("routes")),
+        }
+    }
+    assert!(accepted > 100);
+}
+
+#[test]
+fn any_window_is_refused_or_in_range() {
+    const PIECES: &[&str] = &[
+        "1",
+        "0",
+        "999999999",
+        "18446744073709551615",
+        ".",
+        " ",
+        "-",
+        "s",
+        "ms",
+        "ns",
+        "µs",
+        "m",
+        "M",
+        "h",
+        "d",
+        "w",
+        "İ",
+    ];
+    for text in texts(PIECES, 4).chain(texts(PIECES, 8)).map(lossy) {
+        if let Ok(quota) = Quota::new(1, &text) {
+            assert!(
+                (Duration::from_millis(1)..=Duration::from_secs(366 * 86_400))
+                    .contains(&quota.window()),
+                "{text}"
+            );
+        }
+    }
+}
+
+#[test]
+fn any_rules_file_gives_rules_or_an_error_with_a_field() {
+    const PIECES: &[&str] = &[
+        "\nlimit = ",
+        "\nwindow = ",
+        "\nkey = ",
+        "\nroutes = ",
+        "\nburst = ",
+        "\ncost = ",
+        "\nrefund_statuses = ",
+        "\n[http]",
+        "\n[rules.b]",
+        "\ntrusted_proxies = ",
+        "4294967295",
+        "0",
+        "-1",
+        "nan",
+        "'1m'",
+        "'255xx'",
+        "'header:'",
+        "'::ffff:0:0/95'",
+        "['/{']",
+        "[[]]",
+        "{}",
+        "1979-05-27",
+    ];
+    for text in texts(PIECES, 4).map(lossy) {
+        for start in ["[rules.a]\nlimit = 1\nwindow = '1s'\nalgorithm = 'gcra'", "[rules.a]", ""] {
+            if let Err(error) = Rules::from_toml(&format!("{start}{text}")) {
+                assert!(error.to_string().contains(": "), "{error}");
+            }
+        }
+    }
+}
+
+#[test]
+fn any_stored_bytes_are_refused_or_can_be_charged() {
+    const WORDS: &[&str] = &[
+        "\0\0\0\0\0\0\0\0",
+        "\x7f\x7f\x7f\x7f\x7f\x7f\x1f\0",
+        "\x01\0\0\0\0\0\0\0",
+        "\x7f\x7f\x7f\x7f\0\0\0\0",
+        "\0\0\0\0\x01\0\0\0",
+    ];
+    let mut read = 0;
+    for text in texts(WORDS, 5) {
+        let Ok(record) = Record::from_bytes(&[&[1], &text[..]].concat()) else { continue };
+        assert_eq!(record.to_bytes()[1..], text);
+        read += 1;
+        for algorithm in tidegate::Algorithm::ALL {
+            use tidegate::store::{Ask, Op};
+            let ask = Ask::new(Quota::of(algorithm, 3, "366d").unwrap(), 1);
+            for op in [
+                Op::Charge,
+                Op::Settle { charged: 2, stamp: 1 },
+                Op::Settle { charged: 0, stamp: 1 },
+            ] {
+                let reading = record.clone().apply_one(op, &ask, true, 5);
+                assert!(reading.outcome(&ask.quota, 1).remaining() <= 3);
+            }
+        }
+    }
+    assert!(read > 100);
+}
+
+#[tokio::test(start_paused = true)]
+async fn any_rate_limit_header_leaves_the_pacers_waits_bounded() {
+    const PIECES: &[&str] = &[
+        "0",
+        "9",
+        "1e308",
+        "99999999999999999999",
+        "-",
+        ".",
+        "inf",
+        "\"a\"",
+        ";r=",
+        ";t=",
+        ",",
+        "Fri, 31 Dec 9999 23:59:59 GMT",
+    ];
+    for text in texts(PIECES, 3) {
+        let Ok(value) = HeaderValue::from_bytes(&text) else { continue };
+        let name = ["retry-after", "ratelimit", "x-ratelimit-reset", "date"][text.len() % 4];
+        let reply = move |_| {
+            std::future::ready(
+                Response::builder()
+                    .status(429)
+                    .header("x-ratelimit-remaining", 0)
+                    .header(name, &value)
+                    .body(()),
+            )
+        };
+        let clock = PausedClock::start();
+        let client = PacingLayer::new().clock(clock).max_tries(2).layer(tower::service_fn(reply));
+        assert_eq!(client.oneshot(http::Request::new(())).await.unwrap().status(), 429);
+        assert!(clock.millis() <= 60_001);
+    }
+}

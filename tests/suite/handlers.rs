@@ -1,0 +1,143 @@
+//! Extractors, the guard, receipts and the status route.
+
+use axum::{
+    Router,
+    extract::{Path, State},
+    routing::get,
+};
+use serde_json::json;
+use tidegate::{
+    BodyStyle, Decision, Error, ErrorKind, Guard, KeyBy, Limiter, Quota, RateLimitLayer, Receipts,
+    Rule,
+};
+
+use crate::support::{Site, api, request, send, statuses};
+
+on_each_store!(
+    a_handler_sees_the_decision,
+    the_guard_and_limit_give_the_layers_own_refusal,
+    a_receipt_is_settled_once_and_after_the_response,
+    the_status_route_shows_the_callers_own_standing,
+    the_status_route_spends_nothing_under_the_layer_either,
+);
+
+async fn a_handler_sees_the_decision(site: Site) {
+    let layer =
+        RateLimitLayer::new(site.limiter(api(Rule::fixed_window(5, "1m").route("/limited"))));
+    let optional = async |decision: Option<Decision>| axum::Json(decision);
+    let app = Router::new().route("/limited", get(optional)).route("/free", get(optional));
+    let app = app
+        .route("/wrong", get(async |_: Decision| ()))
+        .layer(layer)
+        .route("/outside", get(async |_: Guard| ()));
+    let expected =
+        json!({ "allowed": true, "limit": 5, "remaining": 4, "reset": 60_000, "retryAfter": null });
+    assert_eq!(send(&app, request("/limited")).await.json(), expected);
+    assert_eq!(send(&app, request("/free")).await.body, "null");
+    for (path, advice) in [("/wrong", "Option<Decision>"), ("/outside", "RateLimitLayer")] {
+        let reply = send(&app, request(path)).await;
+        assert!(reply.status == 500 && reply.body.contains(advice), "{reply:?}");
+    }
+}
+
+async fn the_guard_and_limit_give_the_layers_own_refusal(site: Site) {
+    let rules = api(Rule::fixed_window(50, "1m"))
+        .rule("export", Rule::fixed_window(2, "1m").manual().message("Later."));
+    let limiter = site.limiter(rules.body(BodyStyle::ENVELOPE));
+    let guarded = async |guard: Guard| {
+        Ok::<_, Error>((guard.check("api").await?, guard.check("export").await?, "ok"))
+    };
+    let keyed = async |guard: Guard, Path(key): Path<String>| {
+        guard.check_key("export", key, 2).await.map(drop)
+    };
+    let direct =
+        async |State(limiter): State<Limiter>| limiter.limit("export", "a").await.map(drop);
+    let app = Router::new()
+        .route("/guard", get(guarded))
+        .route("/layer", get("ok").layer(limiter.layer("export").unwrap()))
+        .route("/key/{key}", get(keyed))
+        .route("/direct", get(direct))
+        .layer(RateLimitLayer::new(limiter.clone()))
+        .with_state(limiter);
+    assert_eq!(send(&app, request("/guard")).await.limit_remaining_reset(), ["2", "1", "60"]);
+    assert_eq!(send(&app, request("/key/a")).await.limit_remaining_reset(), ["50", "48", "60"]);
+    assert_eq!(statuses(&app, ["/layer", "/key/b"].map(request)).await, [200, 200]);
+    let layers = send(&app, request("/layer")).await;
+    assert_eq!((layers.status, &layers.json()["error"]["message"]), (429, &json!("Later.")));
+    for path in ["/guard", "/key/a", "/direct"] {
+        let reply = send(&app, request(path)).await;
+        assert_eq!(
+            (reply.status, &reply.headers, &reply.body),
+            (429, &layers.headers, &layers.body),
+            "{path}"
+        );
+    }
+}
+
+async fn a_receipt_is_settled_once_and_after_the_response(site: Site) {
+    let limiter = site.limiter(api(Rule::fixed_window(100, "1m")
+        .key(KeyBy::global())
+        .cost(50)
+        .refund_status("200")));
+    let (sender, mut receipts) = tokio::sync::mpsc::unbounded_channel();
+    let handler = async move |taken: Receipts, again: Receipts| {
+        sender.send((taken.take("api"), again.take("api"))).unwrap();
+    };
+    let app = Router::new().route("/", get(handler)).layer(RateLimitLayer::new(limiter.clone()));
+    assert_eq!(send(&app, request("/")).await.header("x-ratelimit-remaining"), "50");
+    let (Some(receipt), None) = receipts.recv().await.unwrap() else { panic!("one receipt") };
+    tokio::spawn(receipt.settle(7)).await.unwrap().unwrap();
+    assert_eq!(limiter.peek("api", ()).await.unwrap().remaining(), 93);
+}
+
+async fn the_status_route_shows_the_callers_own_standing(site: Site) {
+    let paid = |request: &http::request::Parts| {
+        request.headers.contains_key("x-paid").then(|| Quota::fixed_window(9, "1m").unwrap())
+    };
+    let rule = Rule::fixed_window(1, "1m").plan(paid).exempt_address("10.0.0.1").block_for("1h");
+    let layer = RateLimitLayer::new(site.limiter(api(rule).rule("secret", Rule::new(50, "1m"))))
+        .key(|request| Some(request.headers.get("x-user")?.as_bytes().to_vec()));
+    let app = Router::new()
+        .route("/", get("ok"))
+        .layer(layer.clone())
+        .route("/status", layer.status_route(["api"]).unwrap());
+    let status = |user| request("/status?x=1&rule=%61pi").header("x-user", user);
+    assert_eq!(send(&app, request("/").header("x-user", "a")).await.status, 200);
+    site.at(0.5);
+    for _ in 0..3 {
+        let reply = send(&app, status("a")).await;
+        assert_eq!((reply.status, reply.header("cache-control")), (200, "no-store"));
+        assert_eq!(
+            reply.json(),
+            json!({ "allowed": false, "limit": 1, "remaining": 0, "reset": 60_000, "retryAfter": 60 })
+        );
+        assert_eq!(send(&app, status("b")).await.json()["remaining"], 1);
+        assert_eq!(send(&app, status("a").header("x-paid", "1")).await.json()["remaining"], 8);
+        assert_eq!(
+            send(&app, status("a").extension(crate::support::peer("10.0.0.1"))).await.json()["allowed"],
+            true
+        );
+    }
+    assert_eq!(
+        statuses(&app, ["/status?rule=secret", "/status?rule=none", "/status"].map(request)).await,
+        [404, 404, 400]
+    );
+}
+
+async fn the_status_route_spends_nothing_under_the_layer_either(site: Site) {
+    let layer = RateLimitLayer::new(site.limiter(api(Rule::new(2, "1m"))));
+    let app = Router::new().route("/status", layer.status_route(["api"]).unwrap()).layer(layer);
+    for _ in 0..5 {
+        assert_eq!(send(&app, request("/status?rule=api")).await.json()["remaining"], 2);
+    }
+}
+
+#[test]
+fn only_rules_with_a_standing_can_be_listed() {
+    let rules =
+        api(Rule::new(1, "1m").shadow()).rule("each", Rule::new(1, "1m").key(KeyBy::route()));
+    let layer = RateLimitLayer::new(rules.build().unwrap());
+    let kinds =
+        ["api", "each", "none"].map(|rule| layer.status_route::<()>([rule]).unwrap_err().kind());
+    assert_eq!(kinds, [ErrorKind::Config, ErrorKind::Config, ErrorKind::UnknownRule]);
+}

@@ -1,0 +1,23 @@
+//! Tidegate through its public interfaces. Tests that need a program installed are ignored by a
+//! bare `cargo test`, each with its reason; tests/run.sh installs those and runs everything.
+
+#[macro_use]
+mod support;
+
+mod addresses;
+mod algorithms;
+mod fuzz;
+mod handlers;
+mod outages;
+mod pacing;
+mod policies;
+mod protocols;
+mod redis_faults;
+mod redis_store;
+mod responses;
+mod routes;
+mod rules_file;
+mod telemetry;
+mod vercel_kv;
+mod waiting;
+mod workers;

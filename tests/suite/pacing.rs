@@ -1,0 +1,191 @@
+//! The layer for outgoing calls.
+
+use std::{
+    convert::Infallible,
+    sync::{Arc, Mutex},
+    time::{Duration, SystemTime},
+};
+
+use axum::{Router, response::Response};
+use futures_util::future::join_all;
+use http::Request;
+use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+use tidegate::{
+    Algorithm, Clock, ErrorKind, HeaderStyle, KeyBy, Limiter, RateLimitLayer, Rule,
+    pacing::{PacingError, PacingLayer},
+};
+use tower::{Layer, Service, ServiceExt, service_fn};
+
+use crate::support::{PausedClock, api, behind, serve};
+
+type Seen<T> = Arc<Mutex<Vec<T>>>;
+
+fn recorded(app: Router) -> (Router, Seen<u16>) {
+    let seen = Seen::default();
+    let record = seen.clone();
+    let record = move |response: Response| {
+        record.lock().unwrap().push(response.status().as_u16());
+        std::future::ready(response)
+    };
+    (app.layer(axum::middleware::map_response(record)), seen)
+}
+
+fn get(url: &str) -> Request<String> {
+    Request::get(url).body(String::new()).unwrap()
+}
+
+/// A server that gives these replies and then 200s, and the millisecond of each call.
+fn scripted(
+    clock: PausedClock,
+    replies: Vec<(u16, Vec<(&'static str, String)>)>,
+) -> (
+    impl Service<Request<String>, Response = http::Response<()>, Error = Infallible, Future: Send>
+    + Clone
+    + Send,
+    Seen<u64>,
+) {
+    let calls = Seen::default();
+    let record = calls.clone();
+    let server = service_fn(move |_| {
+        let mut calls = record.lock().unwrap();
+        let (status, headers) = replies.get(calls.len()).cloned().unwrap_or((200, Vec::new()));
+        calls.push(clock.millis());
+        let reply =
+            headers.into_iter().fold(Response::builder().status(status), |reply, (name, value)| {
+                reply.header(name, value)
+            });
+        std::future::ready(Ok(reply.body(()).unwrap()))
+    });
+    (server, calls)
+}
+
+#[tokio::test]
+async fn thirty_requests_over_a_socket_meet_no_429_with_a_rule_or_without() {
+    let five_a_second = || api(Rule::new(5, "1s")).build().unwrap();
+    let with_rule = PacingLayer::new().rule(&Limiter::new(five_a_second()), "api").unwrap();
+    let run = async |pacing: PacingLayer| {
+        let (app, seen) = recorded(behind(RateLimitLayer::new(five_a_second())));
+        let url = serve(app).await;
+        let client = pacing.layer(Client::builder(TokioExecutor::new()).build_http());
+        join_all((0..30).map(async |_| client.clone().oneshot(get(&url)).await.unwrap())).await;
+        assert_eq!(*seen.lock().unwrap(), [200; 30]);
+    };
+    tokio::join!(run(with_rule), run(PacingLayer::new()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_learns_from_every_header_style_though_replies_come_out_of_order() {
+    for style in [
+        HeaderStyle::XRateLimit,
+        HeaderStyle::Ietf,
+        HeaderStyle::IetfDraft6,
+        HeaderStyle::RateLimitEpoch,
+    ] {
+        for algorithm in Algorithm::ALL {
+            let clock = PausedClock::start();
+            let rules = api(Rule::of(algorithm, 5, "1s").key(KeyBy::global()))
+                .headers([style])
+                .build()
+                .unwrap();
+            let (app, seen) =
+                recorded(behind(RateLimitLayer::new(Limiter::builder(rules).clock(clock).build())));
+            let rng = Arc::new(Mutex::new(fastrand::Rng::with_seed(5)));
+            let network = service_fn(move |request: Request<String>| {
+                let (app, [there, back]) = (
+                    app.clone(),
+                    [(); 2].map(|()| Duration::from_millis(rng.lock().unwrap().u64(..80))),
+                );
+                async move {
+                    tokio::time::sleep(there).await;
+                    let response = app.oneshot(request).await;
+                    tokio::time::sleep(back).await;
+                    response
+                }
+            });
+            let client = PacingLayer::new().clock(clock).layer(network);
+            join_all(
+                (0..30)
+                    .map(async |_| client.clone().oneshot(get("http://a.example/")).await.unwrap()),
+            )
+            .await;
+            assert_eq!(*seen.lock().unwrap(), [200; 30], "{style:?}, {algorithm}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rule_paces_each_host_apart() {
+    let clock = PausedClock::start();
+    let limiter = Limiter::builder(api(Rule::gcra(10, "1s")).build().unwrap()).clock(clock).build();
+    let (server, calls) = scripted(clock, Vec::new());
+    let client = PacingLayer::new().clock(clock).rule(&limiter, "api").unwrap().layer(server);
+    let urls = [
+        "http://a.example/",
+        "http://A.example:80/x",
+        "http://b.example/",
+        "http://a.example:81/",
+        "http://a.example/",
+    ];
+    join_all(urls.map(async |url| client.clone().oneshot(get(url)).await.unwrap())).await;
+    assert_eq!(*calls.lock().unwrap(), [0, 0, 0, 100, 200]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_a_429_it_waits_as_told_even_by_a_server_whose_clock_differs() {
+    let clock = PausedClock::start();
+    let date = |seconds| {
+        httpdate::fmt_http_date(SystemTime::UNIX_EPOCH + clock.now() + Duration::from_secs(seconds))
+    };
+    let (server, calls) = scripted(
+        clock,
+        vec![
+            (429, vec![("retry-after", "3".into())]),
+            (429, vec![("retry-after", date(10))]),
+            (429, vec![("retry-after", date(1_005)), ("date", date(1_000))]),
+        ],
+    );
+    assert_eq!(
+        PacingLayer::new().clock(clock).layer(server).oneshot(get("/")).await.unwrap().status(),
+        200
+    );
+    assert_eq!(*calls.lock().unwrap(), [0, 3_000, 10_000, 15_000]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn without_advice_it_backs_off_with_jitter_for_a_bounded_number_of_tries() {
+    let mut ends = Vec::new();
+    for _ in 0..5 {
+        let clock = PausedClock::start();
+        let (server, calls) = scripted(clock, vec![(429, Vec::new()); 9]);
+        assert_eq!(
+            PacingLayer::new().clock(clock).layer(server).oneshot(get("/")).await.unwrap().status(),
+            429
+        );
+        let calls = calls.lock().unwrap().clone();
+        assert_eq!(calls.len(), 5);
+        for (retry, pair) in calls.windows(2).enumerate() {
+            assert!((250 << retry..=500 << retry).contains(&(pair[1] - pair[0])), "{calls:?}");
+        }
+        ends.push(calls[4]);
+    }
+    assert!(ends.iter().any(|end| *end != ends[0]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_that_is_too_long_or_a_body_that_cannot_be_replayed_is_not_retried() {
+    let clock = PausedClock::start();
+    let (server, calls) = scripted(clock, vec![(429, vec![("retry-after", "61".into())])]);
+    let client = PacingLayer::new().clock(clock).layer(server);
+    assert_eq!(client.clone().oneshot(get("/")).await.unwrap().status(), 429);
+    assert!(
+        matches!(client.oneshot(get("/")).await, Err(PacingError::NotSent(error)) if error.kind() == ErrorKind::WaitTooLong)
+    );
+    assert_eq!((calls.lock().unwrap().len(), clock.millis()), (1, 0));
+
+    let (server, calls) = scripted(clock, vec![(429, vec![("retry-after", "1".into())])]);
+    let once = PacingLayer::new().clock(clock).replay_with(|_: &String| None).layer(server);
+    assert_eq!(
+        (once.oneshot(get("/")).await.unwrap().status().as_u16(), calls.lock().unwrap().len()),
+        (429, 1)
+    );
+}

@@ -1,0 +1,108 @@
+//! Real clients over real sockets.
+
+use std::{
+    net::SocketAddr,
+    sync::{Arc, Mutex},
+};
+
+use axum::{Router, response::Response, routing::get};
+use futures_util::future::join_all;
+use http::Request;
+use hyper::body::Incoming;
+use hyper_util::{rt::TokioIo, service::TowerToHyperService};
+use tidegate::{RateLimitLayer, Rule};
+use tonic::transport::{Channel, Server, server::TcpIncoming};
+use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
+use tower::{Layer, ServiceExt};
+
+use crate::support::{Site, api, behind, http_client, serve};
+
+on_each_store!(http_and_grpc_share_a_limit,);
+
+async fn http_and_grpc_share_a_limit(site: Site) {
+    let layer = RateLimitLayer::new(site.limiter(api(Rule::new(3, "1m").message("Größe zählt"))));
+    let url = serve(behind(layer.clone())).await;
+    let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let channel = Channel::from_shared(format!("http://{}", incoming.local_addr().unwrap()))
+        .unwrap()
+        .connect_lazy();
+    let (_reporter, health) = tonic_health::server::health_reporter();
+    tokio::spawn(Server::builder().layer(layer.clone()).serve_with_incoming(health, incoming));
+
+    for _ in 0..2 {
+        assert_eq!(http_client().get(&url).send().await.unwrap().status(), 200);
+    }
+    let mut client = HealthClient::new(channel);
+    client.check(HealthCheckRequest::default()).await.unwrap();
+    let from_layer = client.check(HealthCheckRequest::default()).await.unwrap_err();
+    let from_handler =
+        layer.limiter().limit("api", std::net::Ipv4Addr::LOCALHOST).await.unwrap_err().into();
+    for status in [from_layer, from_handler] {
+        assert_eq!(
+            (status.code(), status.message()),
+            (tonic::Code::ResourceExhausted, "Größe zählt")
+        );
+        assert_eq!(status.metadata().get("grpc-retry-pushback-ms").unwrap(), "60000");
+    }
+}
+
+#[tokio::test]
+async fn one_layer_over_two_routes_and_a_hundred_connections_is_one_limit() {
+    let layer = RateLimitLayer::new(api(Rule::new(5, "1m")).build().unwrap());
+    let url = serve(Router::new().route("/0", get("ok")).route("/1", get("ok")).layer(layer)).await;
+    let client = reqwest::Client::builder().no_proxy().pool_max_idle_per_host(0).build().unwrap();
+    let replies =
+        join_all((0..100).map(|turn| client.get(format!("{url}/{}", turn % 2)).send())).await;
+    assert_eq!(replies.iter().filter(|reply| reply.as_ref().unwrap().status() == 200).count(), 5);
+}
+
+#[tokio::test]
+async fn a_plain_hyper_service_is_limited_and_keeps_its_error_type() {
+    let echo = tower::service_fn(async |request: Request<Incoming>| {
+        Ok::<_, std::io::Error>(http::Response::new(request.into_body()))
+    });
+    let service = RateLimitLayer::new(api(Rule::new(1, "1m")).build().unwrap())
+        .layer(echo)
+        .map_err(|error: std::io::Error| error);
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    tokio::spawn(async move {
+        let (stream, peer) = listener.accept().await.unwrap();
+        let service = service.map_request(move |mut request: Request<Incoming>| {
+            request.extensions_mut().insert::<SocketAddr>(peer);
+            request
+        });
+        hyper::server::conn::http1::Builder::new()
+            .serve_connection(TokioIo::new(stream), TowerToHyperService::new(service))
+            .await
+    });
+    let client = http_client();
+    assert_eq!(client.post(&url).body("echo").send().await.unwrap().text().await.unwrap(), "echo");
+    let refused = client.get(&url).send().await.unwrap();
+    assert_eq!((refused.status().as_u16(), refused.content_length()), (429, Some(58)));
+}
+
+#[tokio::test]
+#[ignore = "needs curl: run tests/run.sh"]
+async fn curl_succeeds_after_exactly_one_wait() {
+    let seen = Arc::new(Mutex::new(Vec::new()));
+    let record = {
+        let seen = seen.clone();
+        move |response: Response| {
+            seen.lock().unwrap().push(response.status().as_u16());
+            std::future::ready(response)
+        }
+    };
+    let app = behind(RateLimitLayer::new(api(Rule::new(1, "2500ms")).build().unwrap()));
+    let url = serve(app.layer(axum::middleware::map_response(record))).await;
+    let mut curl = tokio::process::Command::new("curl");
+    assert!(
+        curl.args(["-sf", "--noproxy", "*", "--retry", "5", &url, &url])
+            .output()
+            .await
+            .unwrap()
+            .status
+            .success()
+    );
+    assert_eq!(*seen.lock().unwrap(), [200, 429, 200]);
+}

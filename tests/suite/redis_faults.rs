@@ -1,0 +1,358 @@
+//! `RedisStore` under load while its servers fail. These run in real time.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::{Duration, Instant},
+};
+
+use futures_util::future::join_all;
+use tidegate::{Algorithm, ErrorKind, Limiter, RedisStore, Rule};
+use tidegate_tests::{Redis, RedisCluster, RedisSentinel, wait_until};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    runtime::Runtime,
+};
+
+use crate::{
+    redis_store::limiter_at,
+    support::{Log, PATIENT, api},
+};
+
+const CALLERS: usize = 24;
+const PLENTY: u32 = 1_000_000_000;
+const DEADLINE: Duration = Duration::from_millis(250);
+
+/// What one caller, with a key of its own, has seen.
+#[derive(Clone, Copy, Debug, Default)]
+struct Seen {
+    from_redis: u32,
+    degraded: u32,
+    /// Degraded calls since Redis last answered. Each may or may not have run there.
+    in_doubt: u32,
+    used: u32,
+    charged_twice: bool,
+    slowest: Duration,
+}
+
+/// Callers that check without pause, for a minute at most.
+struct Load {
+    seen: Arc<Mutex<[Seen; CALLERS]>>,
+    limiter: Limiter,
+    runtime: Runtime,
+}
+
+impl Load {
+    fn start(store: RedisStore, deadline: Duration) -> Self {
+        let rules = api(Rule::fixed_window(PLENTY, "366d")).build().unwrap();
+        let limiter = Limiter::builder(rules).store(store).deadline(deadline).build();
+        let load = Self { seen: Arc::default(), limiter, runtime: Runtime::new().unwrap() };
+        let started = Instant::now();
+        for caller in 0..CALLERS {
+            let (seen, limiter) = (load.seen.clone(), load.limiter.clone());
+            load.runtime.spawn(async move {
+                while started.elapsed() < Duration::from_secs(60) {
+                    let asked = Instant::now();
+                    let decision = limiter
+                        .check("api", caller)
+                        .await
+                        .ok()
+                        .filter(|decision| !decision.is_degraded());
+                    seen.lock().unwrap()[caller].note(
+                        decision.map(|decision| PLENTY - decision.remaining()),
+                        asked.elapsed(),
+                    );
+                    tokio::time::sleep(Duration::from_millis(2)).await;
+                }
+            });
+        }
+        load.until_all_use_redis();
+        load
+    }
+
+    fn on(url: &str, deadline: Duration) -> Self {
+        Self::start(RedisStore::connect_lazy(url).unwrap(), deadline)
+    }
+
+    fn seen(&self) -> [Seen; CALLERS] {
+        *self.seen.lock().unwrap()
+    }
+
+    /// How long it takes until each caller has had a few more answers from Redis.
+    fn until_all_use_redis(&self) -> Duration {
+        let (started, before) = (Instant::now(), self.seen());
+        wait_until("all use Redis", || {
+            self.seen()
+                .iter()
+                .zip(before)
+                .all(|(now, before)| now.from_redis > before.from_redis + 3)
+        });
+        started.elapsed()
+    }
+
+    /// Waits for a run of degraded answers that would take minutes if each waited for its deadline.
+    fn until_no_call_waits(&self) {
+        wait_until("no call waits", || {
+            self.seen().iter().any(|seen| seen.in_doubt > 200)
+                && self.seen().iter().all(|seen| seen.in_doubt == 0 || seen.in_doubt > 200)
+        });
+    }
+
+    fn assert_recovers(&self) {
+        let took = self.until_all_use_redis();
+        assert!(took < Duration::from_secs(2), "the return took {took:?}");
+        for seen in self.seen() {
+            assert!(!seen.charged_twice && seen.slowest < 10 * DEADLINE, "{seen:?}");
+        }
+    }
+
+    fn assert_untroubled(&self) {
+        self.until_all_use_redis();
+        for seen in self.seen() {
+            assert_eq!((seen.degraded, seen.used), (0, seen.from_redis), "{seen:?}");
+        }
+    }
+}
+
+impl Seen {
+    fn note(&mut self, used: Option<u32>, took: Duration) {
+        self.slowest = self.slowest.max(took);
+        let Some(used) = used else {
+            (self.degraded, self.in_doubt) = (self.degraded + 1, self.in_doubt + 1);
+            return;
+        };
+        // Only the few calls that were sent before the breaker opened can have run unseen.
+        self.charged_twice |= used > self.used + 1 + self.in_doubt.min(8) + self.degraded.min(1);
+        (self.from_redis, self.in_doubt, self.used) = (self.from_redis + 1, 0, used);
+    }
+}
+
+#[test]
+#[ignore = "needs redis-server: run tests/run.sh"]
+fn script_flush() {
+    let redis = Redis::start();
+    let load = Load::on(&redis.url(), PATIENT);
+    for _ in 0..10 {
+        redis.run::<()>("SCRIPT FLUSH");
+        load.assert_untroubled();
+    }
+    assert!(redis.calls_of(&["eval"]) >= 10);
+}
+
+#[test]
+#[ignore = "needs redis-server: run tests/run.sh"]
+fn kill_and_restart() {
+    let mut redis = Redis::start();
+    let pool = deadpool_redis::Config::from_url(redis.url())
+        .create_pool(Some(deadpool_redis::Runtime::Tokio1))
+        .unwrap();
+    for store in [RedisStore::connect_lazy(&redis.url()).unwrap(), RedisStore::from_pool(pool)] {
+        redis.run::<()>("FLUSHALL");
+        let load = Load::start(store, DEADLINE);
+        redis.process.kill();
+        load.until_no_call_waits();
+        redis.restart();
+        load.assert_recovers();
+    }
+}
+
+#[test]
+#[ignore = "needs redis-server: run tests/run.sh"]
+fn a_frozen_server() {
+    let redis = Redis::start();
+    let load = Load::on(&redis.url(), DEADLINE);
+    redis.process.signal("STOP");
+    load.until_no_call_waits();
+    redis.process.signal("CONT");
+    load.assert_recovers();
+}
+
+#[test]
+#[ignore = "needs redis-server: run tests/run.sh"]
+fn maxmemory_reached() {
+    let redis = Redis::start();
+    let load = Load::on(&redis.url(), DEADLINE);
+    redis.run::<()>("CONFIG SET maxmemory 1");
+    load.until_no_call_waits();
+    redis.run::<()>("CONFIG SET maxmemory 0");
+    load.assert_recovers();
+    assert!(load.seen().iter().all(|seen| seen.used == seen.from_redis));
+}
+
+#[test]
+#[ignore = "needs redis-server: run tests/run.sh"]
+fn a_sentinel_failover() {
+    use deadpool_redis::sentinel::{Config, SentinelServerType};
+    for signal in ["KILL", "STOP"] {
+        let group = RedisSentinel::start();
+        let config = Config::from_urls(
+            vec![group.sentinel.url()],
+            "main".into(),
+            SentinelServerType::Master,
+        );
+        let load = Load::start(
+            RedisStore::from_sentinel_pool(
+                config.create_pool(Some(deadpool_redis::Runtime::Tokio1)).unwrap(),
+            ),
+            DEADLINE,
+        );
+        group.primary.process.signal(signal);
+        wait_until("the replica has taken over", || {
+            let primary: Vec<String> = group.sentinel.run("SENTINEL MASTER main");
+            primary.contains(&group.replica.port.to_string())
+        });
+        load.assert_recovers();
+    }
+}
+
+#[test]
+#[ignore = "needs redis-server: run tests/run.sh"]
+fn a_slot_migration() {
+    let cluster = RedisCluster::start();
+    let load = Load::on(&cluster.url(), PATIENT);
+    let [source, target, _] = &cluster.nodes[..] else { unreachable!() };
+    let (source_id, target_id): (String, String) =
+        (source.run("CLUSTER MYID"), target.run("CLUSTER MYID"));
+    let keys = source.keys();
+    assert!(keys.len() > 2);
+    for key in keys {
+        let slot: u16 = source.run(&format!("CLUSTER KEYSLOT {key}"));
+        target.run::<()>(&format!("CLUSTER SETSLOT {slot} IMPORTING {source_id}"));
+        source.run::<()>(&format!("CLUSTER SETSLOT {slot} MIGRATING {target_id}"));
+        load.assert_untroubled();
+        source.run::<()>(&format!("MIGRATE 127.0.0.1 {} {key} 0 5000", target.port));
+        load.assert_untroubled();
+        for node in [target, source] {
+            node.run::<()>(&format!("CLUSTER SETSLOT {slot} NODE {target_id}"));
+        }
+        load.assert_untroubled();
+    }
+    assert!(source.keys().is_empty() && source.info("errorstat_ASK").is_some());
+}
+
+#[test]
+#[ignore = "needs redis-server: run tests/run.sh"]
+fn a_frozen_cluster_node_holds_up_only_its_own_clients_until_its_replica_takes_over() {
+    let mut cluster = RedisCluster::start();
+    cluster.add_replica(0);
+    let load = Load::on(&cluster.url(), DEADLINE);
+    let own_clients = cluster.nodes[0].keys().len();
+    cluster.nodes[0].process.signal("STOP");
+    load.until_no_call_waits();
+    wait_until("the others use Redis", || {
+        load.seen().iter().filter(|seen| seen.in_doubt > 0).count() == own_clients
+    });
+    wait_until("the replica has taken over", || {
+        cluster.nodes[3].info("role").as_deref() == Some("master")
+    });
+    load.assert_recovers();
+}
+
+#[test]
+#[ignore = "needs redis-server: run tests/run.sh"]
+fn a_foreign_value_fails_its_own_key_alone_and_is_left_as_it_is() {
+    let redis = Redis::start();
+    let load = Load::on(&redis.url(), PATIENT);
+    let foreign: [&[&str]; 5] = [
+        &["SET", "a,b\u{fffd}"],
+        &["SET", ""],
+        &["SET", "99999999999999999999 1 1"],
+        &["SET", "Lnot-a-log-at-all"],
+        &["HSET", "a", "b"],
+    ];
+    for algorithm in [Algorithm::SlidingWindow, Algorithm::SlidingLog] {
+        let rules = api(Rule::of(algorithm, 100, "1h")).build().unwrap();
+        let limiter = Limiter::builder(rules)
+            .store(RedisStore::connect_lazy(&redis.url()).unwrap())
+            .deadline(PATIENT)
+            .build();
+        let degraded = || {
+            load.runtime.block_on(join_all(
+                ["victim", "other"]
+                    .map(async |key| limiter.check("api", key).await.unwrap().is_degraded()),
+            ))
+        };
+        let before = redis.keys();
+        assert!(load.runtime.block_on(limiter.check("api", "victim")).is_ok());
+        let key = redis.keys().into_iter().find(|key| !before.contains(key)).unwrap();
+        for words in foreign {
+            redis.run::<()>(&format!("DEL {key}"));
+            redis.try_run::<()>(&[&[words[0], &key], &words[1..]].concat()).unwrap();
+            (0..5).for_each(|_| assert_eq!(degraded(), [true, false], "{words:?}"));
+            assert_eq!(redis.run::<i64>(&format!("PTTL {key}")), -1);
+            assert!(!load.runtime.block_on(limiter.reset("api", "victim")).unwrap());
+            assert_eq!(degraded(), [false, false]);
+        }
+    }
+    load.assert_untroubled();
+    assert!(load.runtime.block_on(load.limiter.peek("api", 0)).is_ok());
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server: run tests/run.sh"]
+async fn a_charge_whose_reply_is_lost_is_not_sent_again() {
+    let redis = Redis::start();
+    let relay = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (url, port) = (format!("redis://{}", relay.local_addr().unwrap()), redis.port);
+    tokio::spawn(async move {
+        let mut bytes = vec![0; 65_536];
+        while let Ok((mut client, _)) = relay.accept().await {
+            let mut server = tokio::net::TcpStream::connect(("127.0.0.1", port)).await.unwrap();
+            let (mut reply, mut is_doomed) = (vec![0; 65_536], false);
+            loop {
+                tokio::select! {
+                    Ok(read @ 1..) = client.read(&mut bytes) => {
+                        is_doomed = bytes[..read].windows(7).any(|word| word == b":doomed");
+                        server.write_all(&bytes[..read]).await.unwrap();
+                    }
+                    Ok(read @ 1..) = server.read(&mut reply) => {
+                        if is_doomed { break }
+                        client.write_all(&reply[..read]).await.unwrap();
+                    }
+                    else => break,
+                }
+            }
+        }
+    });
+    let rules = || api(Rule::new(5, "1h")).rule("doomed", Rule::new(5, "1h"));
+    let relayed = limiter_at(&url, rules()).await;
+    assert!(relayed.check("doomed", "key").await.unwrap().is_degraded());
+    assert!(!relayed.check("api", "key").await.unwrap().is_degraded());
+    assert_eq!(
+        limiter_at(&redis.url(), rules()).await.peek("doomed", "key").await.unwrap().remaining(),
+        4
+    );
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server: run tests/run.sh"]
+async fn a_connection_that_was_closed_while_idle_costs_no_call() {
+    let redis = Redis::start();
+    let limiter = limiter_at(&redis.url(), api(Rule::new(5, "1h"))).await;
+    assert_eq!(redis.run::<u32>("CLIENT KILL TYPE normal"), 1);
+    tokio::time::sleep(Duration::from_millis(150)).await;
+    assert!(!limiter.check("api", "key").await.unwrap().is_degraded());
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server: run tests/run.sh"]
+async fn a_flood_on_a_healthy_server_gets_503s_at_worst_and_never_a_local_quota() {
+    let (redis, log) = (Redis::start(), Log::capture());
+    let store = RedisStore::connect(&redis.url()).await.unwrap();
+    let limiter = Limiter::builder(api(Rule::sliding_log(10_000, "1h")).build().unwrap())
+        .store(store)
+        .deadline(Duration::from_secs(1))
+        .build();
+    // Full logs are slow to write, so the queue is still full at the deadline.
+    let call = |key: u32| {
+        let limiter = limiter.clone();
+        tokio::spawn(async move { limiter.check_n("api", key % 500, 250).await })
+    };
+    let mut refused_to_wait = 0;
+    for result in join_all((0..20_000).map(call)).await {
+        match result.unwrap() {
+            Ok(decision) => assert!(!decision.is_degraded()),
+            Err(error) => refused_to_wait += u32::from(error.kind() == ErrorKind::Store),
+        }
+    }
+    assert!(refused_to_wait > 0 && log.count("the store is down") == 0, "{refused_to_wait}");
+}

@@ -1,0 +1,226 @@
+//! Headers and bodies.
+
+use axum::{
+    Router,
+    routing::{get, post},
+};
+use http::HeaderValue;
+use serde_json::json;
+use tidegate::{BodyStyle, HeaderStyle, RateLimitLayer, Rule, Rules, WhenFull};
+use tower_http::cors::CorsLayer;
+
+use crate::support::{Reply, Site, api, from, request, send, statuses};
+
+const AWKWARD: &str = "Say \"stop\"\\\r\nX-Evil: 1\0 größe 100% \u{2028}";
+
+/// The refusal of a second request, 12.5 s after the first.
+async fn refusal(rules: tidegate::RulesBuilder, request: http::request::Builder) -> Reply {
+    let site = Site::default();
+    let app = site.app(rules);
+    site.at(1_800_000_000.25);
+    assert_eq!(send(&app, from("192.0.2.1")).await.status, 200);
+    site.at(1_800_000_012.75);
+    send(&app, request).await
+}
+
+#[tokio::test]
+async fn the_default_refusal() {
+    let reply = refusal(api(Rule::new(1, "1m")), request("/")).await;
+    assert_eq!(
+        (reply.status, &*reply.body),
+        (429, r#"{"error":"Too Many Requests","rule":"api","retryAfter":48}"#)
+    );
+    assert_eq!(reply.limit_remaining_reset(), ["1", "0", "1800000061"]);
+    let others = ["retry-after", "cache-control", "content-type"].map(|name| reply.header(name));
+    assert_eq!(others, ["48", "no-store", "application/json"]);
+}
+
+#[tokio::test]
+async fn numbers_of_every_length_are_written_whole() {
+    for limit in [1, 10, 11, 100, 1_000, 9_999, 10_000, 10_001, u32::MAX] {
+        let reply =
+            send(&Site::default().app(api(Rule::fixed_window(limit, "1m"))), request("/")).await;
+        assert_eq!(
+            reply.limit_remaining_reset(),
+            [limit.to_string(), (limit - 1).to_string(), "60".into()]
+        );
+        assert_eq!(reply.header("retry-after"), "");
+    }
+}
+
+#[tokio::test]
+async fn a_wait_is_rounded_up() {
+    let site = Site::default();
+    let app = site.app(api(Rule::fixed_window(2, "20s")));
+    assert_eq!(statuses(&app, [request("/"), request("/")]).await, [200, 200]);
+    for (second, wait) in [(18.0, 2), (18.5, 2), (19.0, 1), (19.8, 1)] {
+        site.at(second);
+        let reply = send(&app, request("/")).await;
+        assert_eq!(
+            (reply.header("retry-after"), &reply.json()["retryAfter"]),
+            (&*wait.to_string(), &json!(wait))
+        );
+    }
+}
+
+#[tokio::test]
+async fn each_header_style() {
+    let styled =
+        async |style| refusal(api(Rule::new(1, "1m")).headers([style]), request("/")).await;
+    let separate = |reply: &Reply| {
+        ["limit", "remaining", "reset"]
+            .map(|name| reply.header(&format!("ratelimit-{name}")).to_owned())
+    };
+    assert_eq!(separate(&styled(HeaderStyle::IetfDraft6).await), ["1", "0", "48"]);
+    assert_eq!(separate(&styled(HeaderStyle::RateLimitEpoch).await), ["1", "0", "1800000061"]);
+    let ietf = styled(HeaderStyle::Ietf).await;
+    assert_eq!(
+        [ietf.header("ratelimit-policy"), ietf.header("ratelimit")],
+        [r#""api";q=1;w=60"#, r#""api";r=0;t=48"#]
+    );
+    assert_eq!(ietf.limit_remaining_reset(), ["", "", ""]);
+    let none = refusal(api(Rule::new(1, "1m")).headers([]), request("/")).await;
+    assert_eq!((none.limit_remaining_reset(), none.header("retry-after")), (["", "", ""], "48"));
+}
+
+#[tokio::test]
+async fn an_independent_parser_reads_the_ietf_headers() {
+    let name = "a, b;q=9 (c) ~'{}";
+    let rules = Rules::builder().rule(name, Rule::new(120, "500ms")).headers([HeaderStyle::Ietf]);
+    let reply = send(&Site::default().app(rules), request("/")).await;
+    for (header, expected) in
+        [("ratelimit-policy", [("q", 120), ("w", 1)]), ("ratelimit", [("r", 119), ("t", 1)])]
+    {
+        let list: sfv::List = sfv::Parser::new(reply.header(header)).parse().unwrap();
+        let [sfv::ListEntry::Item(item)] = &list[..] else { panic!("{list:?}") };
+        assert_eq!(item.bare_item.as_string().unwrap().as_str(), name);
+        let parameters = item
+            .params
+            .iter()
+            .map(|(key, value)| (key.as_str(), i64::from(value.as_integer().unwrap())));
+        assert_eq!(Vec::from_iter(parameters), expected);
+    }
+}
+
+#[tokio::test]
+async fn each_body_style_keeps_a_message_as_text() {
+    let styled = async |style| {
+        refusal(api(Rule::new(1, "1m").message(AWKWARD)).body(style), request("/")).await
+    };
+    assert_eq!(styled(BodyStyle::JSON).await.json()["message"], AWKWARD);
+    let error = json!({ "code": "RATE_LIMIT_EXCEEDED", "message": AWKWARD, "retryAfter": "2027-01-15T08:01:00.250Z" });
+    assert_eq!(
+        styled(BodyStyle::ENVELOPE).await.json(),
+        json!({ "success": false, "error": error })
+    );
+
+    let problem = styled(BodyStyle::PROBLEM).await;
+    assert_eq!(problem.header("content-type"), "application/problem+json");
+    let kind = "https://iana.org/assignments/http-problem-types#quota-exceeded";
+    let expected = json!({ "type": kind, "title": "Too Many Requests", "status": 429, "detail": AWKWARD, "violated-policies": ["api"] });
+    assert_eq!(problem.json(), expected);
+
+    let render = |error: &tidegate::Error| format!("{:?}", error.decision().unwrap().retry_after());
+    let custom = styled(BodyStyle::custom(HeaderValue::from_static("text/plain"), render)).await;
+    assert_eq!(
+        (custom.status, custom.header("content-type"), &*custom.body),
+        (429, "text/plain", "Some(47.5s)")
+    );
+}
+
+#[tokio::test]
+async fn a_grpc_refusal_has_a_status_a_pushback_and_no_body() {
+    let grpc = request("POST /").header("content-type", "application/grpc+proto");
+    let reply = refusal(api(Rule::new(1, "1m").message(AWKWARD)), grpc).await;
+    assert_eq!((reply.status, &*reply.body), (200, ""));
+    assert_eq!(
+        [reply.header("grpc-status"), reply.header("grpc-retry-pushback-ms")],
+        ["8", "47500"]
+    );
+    assert_eq!(tonic::Status::from_header_map(&reply.headers).unwrap().message(), AWKWARD);
+}
+
+#[tokio::test]
+async fn a_cost_that_can_never_fit_is_a_429_with_no_wait() {
+    let cost = |request: &http::request::Parts| request.uri.path()[1..].parse().unwrap();
+    let app = Site::default()
+        .app(api(Rule::fixed_window(10, "1m").cost_with(cost)).rule("other", Rule::new(2, "1m")));
+    assert_eq!(send(&app, request("/4")).await.status, 200);
+    let reply = send(&app, request("/11")).await;
+    assert_eq!(
+        (reply.status, reply.header("retry-after"), reply.limit_remaining_reset()),
+        (429, "", ["10", "6", "60"])
+    );
+    assert_eq!(reply.json()["message"], "a cost of 11 can never fit in a capacity of 10");
+    assert_eq!(send(&app, request("/6")).await.status, 200);
+}
+
+#[tokio::test]
+async fn a_full_table_that_refuses_is_a_503_unless_it_is_a_shadows() {
+    let full = || Rule::new(5, "1m").max_keys(1).when_full(WhenFull::Refuse);
+    let app = Site::default()
+        .app(api(full()).rule("all", Rule::new(3, "1m").key(tidegate::KeyBy::global())));
+    assert_eq!(send(&app, from("192.0.2.1")).await.status, 200);
+    let reply = send(&app, from("192.0.2.2")).await;
+    assert_eq!(
+        (reply.status, reply.header("retry-after"), &reply.json()["rule"]),
+        (503, "1", &json!("api"))
+    );
+    assert_eq!(statuses(&app, ["192.0.2.1"; 3].map(from)).await, [200, 200, 429]);
+
+    let app = Site::default().app(api(full().shadow()));
+    assert_eq!(statuses(&app, ["192.0.2.1", "192.0.2.2"].map(from)).await, [200, 200]);
+}
+
+#[tokio::test]
+async fn the_headers_describe_the_tightest_rule_and_the_longest_wait() {
+    let site = Site::default();
+    let app =
+        site.app(api(Rule::fixed_window(1, "10s")).rule("hourly", Rule::fixed_window(2, "1h")));
+    assert_eq!(send(&app, request("/")).await.limit_remaining_reset(), ["1", "0", "10"]);
+    site.at(10.0);
+    assert_eq!(send(&app, request("/")).await.limit_remaining_reset(), ["2", "0", "3600"]);
+    let reply = send(&app, request("/")).await;
+    assert_eq!((reply.header("retry-after"), &reply.json()["rule"]), ("3590", &json!("hourly")));
+}
+
+#[tokio::test]
+async fn nested_layers_send_each_header_once_for_the_tightest() {
+    let site = Site::default();
+    let layer = |limit| RateLimitLayer::new(site.limiter(api(Rule::fixed_window(limit, "1m"))));
+    for limits in [[1, 5, 9], [5, 1, 9], [9, 5, 1]] {
+        let app = limits
+            .into_iter()
+            .fold(Router::new().route("/", get("ok")), |app, limit| app.layer(layer(limit)));
+        for status in [200, 429] {
+            let reply = send(&app, request("/")).await;
+            assert_eq!(
+                (reply.status, reply.limit_remaining_reset()),
+                (status, ["1", "0", "60"]),
+                "{limits:?}"
+            );
+        }
+    }
+}
+
+#[tokio::test]
+async fn with_cors_outside_preflights_are_free_and_a_browser_can_read_the_wait() {
+    let layer = RateLimitLayer::new(api(Rule::new(2, "1m")).build().unwrap());
+    let cors = CorsLayer::new().allow_origin(HeaderValue::from_static("https://shop.example"));
+    let app = Router::new().route("/", post("ok")).layer(layer).layer(cors);
+    let browser = |line| {
+        request(line)
+            .header("origin", "https://shop.example")
+            .header("access-control-request-method", "POST")
+    };
+    assert_eq!(
+        statuses(&app, ["OPTIONS /", "POST /", "OPTIONS /", "POST /"].map(browser)).await,
+        [200; 4]
+    );
+    let reply = send(&app, browser("POST /")).await;
+    assert_eq!(
+        (reply.status, reply.header("access-control-allow-origin")),
+        (429, "https://shop.example")
+    );
+    assert!(reply.header("access-control-expose-headers").contains("retry-after"));
+}

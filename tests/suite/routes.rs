@@ -1,0 +1,146 @@
+//! Which rules apply to a request.
+
+use axum::{
+    Router,
+    routing::{get, post},
+};
+use tidegate::{RateLimitLayer, Rule, Rules};
+
+use crate::support::{Site, api, request, send, statuses};
+
+async fn assert_applies(rule: Rule, counted: &[&str], not_counted: &[&str]) {
+    let app = Site::default().app(api(rule));
+    for line in counted.iter().chain(not_counted) {
+        let is_counted = !send(&app, request(line)).await.header("x-ratelimit-limit").is_empty();
+        assert_eq!(is_counted, counted.contains(line), "{line}");
+    }
+}
+
+fn on(pattern: &str) -> Rule {
+    Rule::new(100, "1m").route(pattern)
+}
+
+#[tokio::test]
+async fn patterns_match_as_axums_do() {
+    assert_applies(
+        on("POST /login"),
+        &["POST /login", "POST /login?next=/"],
+        &["/login", "POST /logins", "POST /login/x"],
+    )
+    .await;
+    assert_applies(on("get /"), &["/", "HEAD /"], &["POST /", "/a"]).await;
+    assert_applies(
+        on("/users/{id}"),
+        &["/users/7", "DELETE /users/a%2Fb"],
+        &["/users", "/users/", "/users/7/posts"],
+    )
+    .await;
+    assert_applies(on("/api/*"), &["/api", "/api/", "/api/a/b"], &["/apis", "/"]).await;
+    assert_applies(on("/api/{*rest}"), &["/api/a", "/api/a/b/"], &["/api", "/api/"]).await;
+    assert_applies(on("/*"), &["/", "/a/b", "OPTIONS *"], &[]).await;
+    assert_applies(on("/v{number}/{name}.json"), &["/v2/a.json"], &["/2/a.json", "/v2/a.xml"])
+        .await;
+    assert_applies(on("/{{a}}/café"), &["/%7Ba%7D/caf%C3%A9"], &["/a/caf%C3%A9"]).await;
+}
+
+#[tokio::test]
+async fn no_spelling_gets_past_a_rule() {
+    let spellings = [
+        "/api//login",
+        "//api/login",
+        "/api/login/",
+        "/api/./login",
+        "/api/%6Cogin",
+        "/api%2Flogin",
+        "/api/x/../login",
+        "/x/%2e%2E/api/login",
+        "http://example.com/api/login",
+    ];
+    assert_applies(on("/api/login"), &spellings, &["/api/log/in"]).await;
+    assert_applies(
+        on("/api/a/{x}/b"),
+        &["/api/a//b", "/api//a//b", "/api/a/../b", "/api/a/./b"],
+        &["/api/a/b"],
+    )
+    .await;
+
+    let inner = Router::new().route("/login", post("in"));
+    let layer =
+        RateLimitLayer::new(api(Rule::new(1, "1m").route("POST /api/login")).build().unwrap());
+    let app = Router::new().nest_service("/api", inner).layer(layer);
+    assert_eq!(
+        statuses(&app, ["POST /api//login", "POST /api//login", "POST /api/login"].map(request))
+            .await,
+        [200, 429, 429]
+    );
+}
+
+#[tokio::test]
+async fn only_the_exact_spelling_is_exempt() {
+    let rule = Rule::new(100, "1m").exempt_route("GET /health").exempt_route("/static/*");
+    let counted = [
+        "POST /health",
+        "//health",
+        "/health/",
+        "/%68ealth",
+        "/x/../health",
+        "/static/../a",
+        "/static/%2e%2e%2fa",
+    ];
+    assert_applies(rule, &counted, &["/health", "HEAD /health?x", "/static/a%20b.css"]).await;
+}
+
+#[tokio::test]
+async fn a_rules_routes_share_one_counter_and_it_applies_once() {
+    let app =
+        Site::default().app(api(Rule::new(2, "1m").route("/verify/{code}").route("/verify/*")));
+    assert_eq!(
+        statuses(&app, ["/verify/a", "/verify/b", "/verify/c", "/other"].map(request)).await,
+        [200, 200, 429, 200]
+    );
+}
+
+#[tokio::test]
+async fn every_rule_that_matches_applies() {
+    let rules = Rules::builder()
+        .rule("all", on("/a/*"))
+        .rule("any", on("/{x}/{y}"))
+        .rule("one", on("/a/b"));
+    let limiter = Site::default()
+        .limiter(rules.rule("other", on("/a/c")).rule("manual", Rule::new(100, "1m").manual()));
+    send(&crate::support::behind(RateLimitLayer::new(limiter.clone())), request("/a/b")).await;
+    for (rule, remaining) in
+        [("all", 99), ("any", 99), ("one", 99), ("other", 100), ("manual", 100)]
+    {
+        let client: std::net::IpAddr = crate::support::CLIENT.parse().unwrap();
+        assert_eq!(limiter.peek(rule, client).await.unwrap().remaining(), remaining, "{rule}");
+    }
+}
+
+#[tokio::test]
+async fn a_nested_router_matches_the_whole_path() {
+    let layer =
+        RateLimitLayer::new(api(Rule::new(1, "1m").route("/v1/users/{id}")).build().unwrap());
+    let app = Router::new().nest("/v1", Router::new().route("/users/{id}", get("ok")).layer(layer));
+    assert_eq!(statuses(&app, ["/v1/users/1", "/v1/users/2"].map(request)).await, [200, 429]);
+}
+
+#[tokio::test]
+async fn a_rule_in_two_layers_is_charged_once_for_one_key() {
+    let limiter = Site::default().limiter(api(Rule::new(2, "1m")));
+    let by_user = limiter.layer("api").unwrap().key(|_| Some("user"));
+    let app = Router::new()
+        .route("/same", get("ok").layer(limiter.layer("api").unwrap()))
+        .route("/user", get("ok").layer(by_user))
+        .layer(RateLimitLayer::new(limiter.clone()));
+    assert_eq!(statuses(&app, ["/same", "/user", "/same"].map(request)).await, [200, 200, 429]);
+    assert_eq!(limiter.peek("api", "user").await.unwrap().remaining(), 1);
+}
+
+#[tokio::test]
+async fn layers_built_from_the_same_rules_have_their_own_counters() {
+    let rules = api(Rule::new(1, "1m")).build().unwrap();
+    let route = || get("ok").layer(RateLimitLayer::new(rules.clone()));
+    let app = Router::new().route("/a", route()).route("/b", route());
+    assert_eq!(statuses(&app, ["/a", "/b", "/a"].map(request)).await, [200, 200, 429]);
+}

@@ -1,0 +1,70 @@
+//! Events and metrics.
+
+use std::collections::BTreeMap;
+
+use metrics_util::debugging::{DebugValue, DebuggingRecorder};
+use tidegate::{KeyBy, OnStoreError, RateLimitLayer, Rule, store::StoreErrorKind};
+
+use crate::{
+    outages::{Mood, Moody},
+    support::{CLIENT, Log, api, behind, request, statuses},
+};
+
+#[tokio::test(start_paused = true)]
+async fn decisions_are_counted_by_rule_and_outcome_and_never_by_key() {
+    let (log, recorder) = (Log::capture(), DebuggingRecorder::new());
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    let rules = api(Rule::new(2, "1m").key(KeyBy::header("x-key")).max_keys(2))
+        .rule("trial", Rule::new(1, "1m").shadow())
+        .rule("strict", Rule::new(9, "1m").route("/strict").on_store_error(OnStoreError::Deny));
+    let (limiter, store, _) = Moody::behind(rules);
+    let app = behind(RateLimitLayer::new(limiter.clone()));
+    let keyed = |key: u8| request("/").header("x-key", format!("secret-{key}"));
+    assert_eq!(statuses(&app, [0, 0, 0].map(keyed)).await, [200, 200, 429]);
+    tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+    store.be(Mood::Failing(StoreErrorKind::Unavailable));
+    assert_eq!(
+        statuses(&app, [keyed(1), keyed(2), keyed(3), request("/strict")]).await,
+        [200, 200, 200, 503]
+    );
+
+    let mut seen = BTreeMap::new();
+    for (key, _, _, value) in recorder.snapshotter().snapshot().into_vec() {
+        let words: Vec<&str> = [key.key().name()]
+            .into_iter()
+            .chain(key.key().labels().map(|label| label.value()))
+            .collect();
+        seen.insert(
+            words.join(" "),
+            match value {
+                DebugValue::Counter(count) => count,
+                DebugValue::Gauge(level) => level.0 as u64,
+                DebugValue::Histogram(samples) => samples.len() as u64,
+            },
+        );
+    }
+    let expected = [
+        ("decisions_total api allowed false", 2),
+        ("decisions_total api refused false", 1),
+        ("decisions_total api allowed true", 3),
+        ("decisions_total trial shadow_refused false", 1),
+        ("decisions_total strict unavailable true", 1),
+        ("store_seconds", 6),
+        ("store_errors_total", 3),
+        ("breaker_open", 1),
+        ("table_keys api", 2),
+        ("evictions_total api", 1),
+    ];
+    for (name, value) in expected {
+        assert_eq!(seen.get(&format!("tidegate_{name}")), Some(&value), "{name} in {seen:#?}");
+    }
+    assert_eq!((log.count("refused rule=\"api\""), log.count("the key table is full")), (1, 1));
+
+    let query = limiter.query("api", "secret-9");
+    let everything = format!(
+        "{seen:?} {} {limiter:?} {query:?} {:?}",
+        log.text(),
+        limiter.query("api", "secret-9").reserve().await
+    );
+    assert!(!everything.contains("secret") && !everything.contains(CLIENT), "{everything}");
+}

@@ -1,0 +1,150 @@
+//! Waiting for a quota.
+
+use std::{cell::RefCell, future::poll_fn, pin::pin, time::Duration};
+
+use futures_util::{future::join_all, poll};
+use tidegate::{Algorithm, ErrorKind, GlobalLimiter, KeyedLimiter, Limiter, Quota, Rule};
+use tokio::time::sleep;
+
+use crate::{
+    outages::{Mood, Moody},
+    support::{PausedClock, Site, api, passes},
+};
+
+fn paused(rule: Rule) -> (Limiter, PausedClock) {
+    let clock = PausedClock::start();
+    (Limiter::builder(api(rule).build().unwrap()).clock(clock).build(), clock)
+}
+
+async fn assert_ideal<Wait: Future>(clock: PausedClock, wait: impl Fn() -> Wait) {
+    let (start, finished, polls) = (clock.millis(), RefCell::new(Vec::new()), RefCell::new(0));
+    let waiter = async |place: u64| {
+        let mut wait = pin!(wait());
+        poll_fn(|context| {
+            *polls.borrow_mut() += 1;
+            wait.as_mut().poll(context)
+        })
+        .await;
+        finished.borrow_mut().push((place, clock.millis() - start));
+    };
+    join_all((0..1_000).map(waiter)).await;
+    assert_eq!(finished.take(), Vec::from_iter((0..1_000).map(|place| (place, 2 * place))));
+    assert!(polls.take() < 5_000, "one token wakes one waiter");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_thousand_waiters_finish_in_order_and_in_the_ideal_time() {
+    let (limiter, clock) = paused(Rule::gcra(500, "1s"));
+    assert_ideal(clock, async || limiter.wait("api", "key").await.unwrap()).await;
+    let (remote, store, clock) = Moody::behind(api(Rule::gcra(500, "1s")));
+    assert_ideal(clock, async || remote.wait("api", "key").await.unwrap()).await;
+    assert!(store.calls() < 2_000);
+
+    let quota = Quota::gcra(500, "1s").unwrap();
+    let (global, keyed) = (
+        GlobalLimiter::new(quota).clock(clock),
+        KeyedLimiter::<u8>::builder(quota).clock(clock).build(),
+    );
+    assert_ideal(clock, async || global.wait().await.unwrap()).await;
+    assert_ideal(clock, async || keyed.wait(&0).await.unwrap()).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_timer_that_fires_late_does_not_lower_the_rate() {
+    // Tokio's timer has whole milliseconds, and this interval is 0.3 ms.
+    let (limiter, clock) = paused(Rule::gcra(10_000, "3s"));
+    join_all((0..1_001).map(async |_| limiter.wait("api", "key").await.unwrap())).await;
+    assert_eq!(clock.millis(), 300);
+}
+
+on_each_store!(a_large_cost_is_not_overtaken_and_a_cancelled_wait_spends_nothing,);
+
+async fn a_large_cost_is_not_overtaken_and_a_cancelled_wait_spends_nothing(site: Site) {
+    let limiter = site.limiter(api(Rule::token_bucket(1, "1s").capacity(5)));
+    assert_eq!(passes(&limiter, 4).await, 4);
+    let mut large = Box::pin(limiter.wait_n("api", "key", 5));
+    let mut small = Box::pin(limiter.wait("api", "key"));
+    let mut cancelled = Box::pin(limiter.wait("api", "key"));
+    assert!(
+        poll!(&mut large).is_pending()
+            && poll!(&mut cancelled).is_pending()
+            && poll!(&mut small).is_pending()
+    );
+    assert!(limiter.wait("api", "other").await.unwrap().is_allowed());
+    drop(cancelled);
+    site.at(4.0);
+    assert!(poll!(&mut small).is_pending());
+    assert_eq!(large.await.unwrap().remaining(), 0);
+    site.at(6.0);
+    assert_eq!(small.await.unwrap().remaining(), 1);
+    assert_eq!(
+        limiter.wait_n("api", "key", 6).await.unwrap_err().kind(),
+        ErrorKind::CostExceedsCapacity
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_longest_wait_fails_at_once_counting_those_ahead() {
+    for algorithm in Algorithm::ALL {
+        let (limiter, clock) = paused(Rule::of(algorithm, 1, "1s"));
+        let wait = async |_| {
+            let waited =
+                limiter.query("api", "key").longest_wait(Duration::from_secs(2)).wait().await;
+            (waited.map(drop).map_err(|error| error.kind()), clock.millis())
+        };
+        let results = join_all((0..4).map(wait)).await;
+        let too_long = Err(ErrorKind::WaitTooLong);
+        let expected = match algorithm {
+            // A limit of 1 weighs on the whole of the next window.
+            Algorithm::SlidingWindow => {
+                [(Ok(()), 0), (Ok(()), 2_000), (too_long, 0), (too_long, 0)]
+            }
+            _ => [(Ok(()), 0), (Ok(()), 1_000), (Ok(()), 2_000), (too_long, 0)],
+        };
+        assert_eq!(results, expected, "{algorithm}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_longest_wait_that_can_be_met_never_fails() {
+    let mut rng = fastrand::Rng::with_seed(4);
+    for algorithm in Algorithm::ALL.repeat(40) {
+        let rule = Rule::of(algorithm, rng.u32(1..9), "1s");
+        let most = if algorithm == Algorithm::Gcra {
+            1
+        } else {
+            paused(rule.clone()).0.peek("api", 0).await.unwrap().limit()
+        };
+        let arrivals: Vec<(u64, u32)> =
+            (0..12).map(|place| (place * 70, rng.u32(1..=most))).collect();
+        let run = async |longest: &[u64]| {
+            let (limiter, clock) = paused(rule.clone());
+            let wait = async |(&(at, cost), &longest): (&(u64, u32), &u64)| {
+                sleep(Duration::from_millis(at)).await;
+                let query = limiter
+                    .query("api", "key")
+                    .cost(cost)
+                    .longest_wait(Duration::from_millis(longest));
+                query
+                    .wait()
+                    .await
+                    .map(|_| clock.millis() - at)
+                    .unwrap_or_else(|error| panic!("{rule:?} {arrivals:?}: {error}"))
+            };
+            join_all(arrivals.iter().zip(longest).map(wait)).await
+        };
+        let needed = run(&[1_000_000; 12]).await;
+        assert_eq!(run(&needed).await, needed);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_that_is_cancelled_while_the_store_answers_is_refunded() {
+    let (limiter, store, _) = Moody::behind(api(Rule::new(5, "1m")));
+    store.be(Mood::Slow(50));
+    assert!(
+        tokio::time::timeout(Duration::from_millis(10), limiter.wait("api", "key")).await.is_err()
+    );
+    sleep(Duration::from_millis(200)).await;
+    assert_eq!((limiter.peek("api", "key").await.unwrap().remaining(), store.calls()), (5, 3));
+}

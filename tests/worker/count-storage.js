@@ -1,0 +1,21 @@
+// The entry module in workerd: the Worker itself, with its billed storage operations counted.
+import { RateLimitObject as Uncounted } from "./index.js";
+
+export * from "./index.js";
+export { default } from "./index.js";
+
+globalThis.storageCalls = { put: 0, setAlarm: 0, deleteAll: 0 };
+
+export const RateLimitObject = new Proxy(Uncounted, {
+  construct(target, [state, env]) {
+    const { storage } = state;
+    for (const name of Object.keys(globalThis.storageCalls)) {
+      const original = storage[name].bind(storage);
+      storage[name] = (...args) => {
+        globalThis.storageCalls[name]++;
+        return original(...args);
+      };
+    }
+    return new target(state, env);
+  },
+});

@@ -1,0 +1,106 @@
+//! The Worker that the tests and benchmarks drive. A path is `/STORE/ACTION[/RULE/KEY]`.
+
+mod bare_counter;
+
+use std::{
+    cell::RefCell,
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use serde_json::json;
+pub use tidegate::RateLimitObject;
+use tidegate::{
+    DurableObjectStore, Limiter, MemoryStore, Rule, Rules, VercelKvStore,
+    store::{BoxFuture, Call, Readings, Store, StoreError, conformance},
+};
+use worker::{Context, Env, Request, Response, event, js_sys};
+
+type Failure = Box<dyn std::error::Error>;
+
+static STORE_CALLS: AtomicU64 = AtomicU64::new(0);
+thread_local!(static LIMITERS: RefCell<HashMap<String, Limiter>> = RefCell::default());
+
+struct Counted(Arc<dyn Store>);
+
+impl Store for Counted {
+    fn run<'a>(&'a self, call: &'a Call) -> BoxFuture<'a, Result<Readings, StoreError>> {
+        STORE_CALLS.fetch_add(1, Relaxed);
+        self.0.run(call)
+    }
+}
+
+fn store(name: &str, env: &Env) -> Result<Arc<dyn Store>, Failure> {
+    Ok(match name {
+        "memory" => Arc::new(MemoryStore::new()),
+        "vercel-kv" => {
+            Arc::new(VercelKvStore::from_vars(|name| Some(env.var(name).ok()?.to_string()))?)
+        }
+        _ => Arc::new(DurableObjectStore::new(env, "LIMITS")?.split("split", 4)?),
+    })
+}
+
+fn limiter(name: &str, env: &Env) -> Result<Limiter, Failure> {
+    if let Some(limiter) = LIMITERS.with_borrow(|limiters| limiters.get(name).cloned()) {
+        return Ok(limiter);
+    }
+    let rules = Rules::builder()
+        .rule("fifty", Rule::sliding_log(50, "1h"))
+        .rule("split", Rule::sliding_log(50, "1h"))
+        .rule("brief", Rule::new(2, "5s"))
+        .rule("lasting", Rule::new(2, "25s"))
+        .rule("paced", Rule::gcra(10, "1s"))
+        .rule("plenty", Rule::new(1_000_000, "1h"))
+        .build()?;
+    // The long deadline is for a slow disk under hundreds of calls at once.
+    let builder = Limiter::builder(rules).deadline(Duration::from_secs(20));
+    let limiter =
+        if name == "memory" { builder } else { builder.store(Counted(store(name, env)?)) }.build();
+    LIMITERS.with_borrow_mut(|limiters| limiters.insert(name.to_owned(), limiter.clone()));
+    Ok(limiter)
+}
+
+async fn serve(path: &str, env: &Env) -> Result<serde_json::Value, Failure> {
+    let words: Vec<&str> = path.split('/').skip(1).collect();
+    Ok(match words[..] {
+        ["store-calls"] => json!(STORE_CALLS.load(Relaxed)),
+        ["storage-calls"] => {
+            let counts = js_sys::Reflect::get(&js_sys::global(), &"storageCalls".into());
+            let counts = counts
+                .and_then(|counts| js_sys::JSON::stringify(&counts))
+                .map_err(worker::Error::from)?;
+            serde_json::from_str(&String::from(counts))?
+        }
+        ["bare", key] => json!(bare_counter::count(env, key).await?),
+        [name, "conformance"] => {
+            conformance::run(&*store(name, env)?).await.map(|()| json!("passed"))?
+        }
+        [name, "check", rule, key] => {
+            let decision = limiter(name, env)?.check(rule, key).await?;
+            if decision.is_degraded() {
+                return Err("the store failed".into());
+            } else {
+                json!(decision)
+            }
+        }
+        [name, "wait", rule, key] => json!(limiter(name, env)?.wait(rule, key).await?),
+        [name, "reset", rule, key] => json!(limiter(name, env)?.reset(rule, key).await?),
+        [name, "refund", rule, key] => {
+            let receipt = limiter(name, env)?.query(rule, key).reserve().await?;
+            receipt.refund().await.map(|()| json!("refunded"))?
+        }
+        _ => return Err("no such path".into()),
+    })
+}
+
+#[event(fetch)]
+async fn fetch(request: Request, env: Env, _: Context) -> worker::Result<Response> {
+    match serve(&request.path(), &env).await {
+        Ok(reply) => Response::ok(reply.to_string()),
+        Err(failure) => Response::error(failure.to_string(), 500),
+    }
+}
