@@ -156,7 +156,7 @@ fn growth(table: &Table<'_>, options: &Options, algorithm: Algorithm) {
             (0..huge).map(timed).max().unwrap_or_default().as_secs_f64() * 1e3
         };
         let [ours, theirs] = medians(
-            &Options { rounds: 3, only: String::new(), sections: Vec::new(), ..*options },
+            &Options { rounds: 3, ..options.clone() },
             [
                 &mut || {
                     let limiter = ours::<IpAddr>(quota, huge);

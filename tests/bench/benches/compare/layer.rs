@@ -16,9 +16,9 @@ use crate::{
     report::{Row, Table, figure},
 };
 
-const PATH: &str = "/api/users/7";
+pub(crate) const PATH: &str = "/api/users/7";
 /// More than any key spends in a run. Numbers this large are also the dearest to put in a header.
-pub(crate) const PLENTY: u32 = 1_000_000;
+const PLENTY: u32 = 1_000_000;
 
 pub(crate) fn bare() -> Router {
     Router::new().route("/api/users/{id}", get(async || "hello"))
@@ -33,7 +33,7 @@ pub(crate) fn ours(rules: RulesBuilder) -> Router {
     finished(bare().layer(RateLimitLayer::new(rules.build().unwrap())))
 }
 
-fn one_rule(rule: Rule) -> RulesBuilder {
+pub(crate) fn one_rule(rule: Rule) -> RulesBuilder {
     Rules::builder().rule("default", rule)
 }
 

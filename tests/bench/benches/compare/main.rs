@@ -4,13 +4,18 @@ mod heap;
 mod keyed;
 mod layer;
 mod measure;
+mod pictures;
 mod redis;
 mod report;
+mod serverless;
+mod soak;
+mod socket;
+mod waiting;
 
 use clap::{Parser, ValueEnum};
 
 /// Prints Tidegate beside its peers, with ratios.
-#[derive(Parser)]
+#[derive(Clone, Parser)]
 struct Options {
     /// What to measure; all but the soak by default
     sections: Vec<Section>,
@@ -35,6 +40,12 @@ struct Options {
     /// Rounds for each figure, of which the median counts
     #[arg(long, default_value_t = 5)]
     rounds: usize,
+    /// The length of the soak
+    #[arg(long, default_value_t = 10)]
+    minutes: u64,
+    /// Draw the pictures in docs/ again
+    #[arg(long)]
+    pictures: bool,
     /// Measure only the rows whose name has this text
     #[arg(long, default_value = "")]
     only: String,
@@ -47,18 +58,33 @@ struct Options {
 enum Section {
     Memory,
     Layer,
+    Socket,
     Redis,
+    Serverless,
+    Waiting,
+    Soak,
 }
 
 fn main() {
     let options = Options::parse();
-    for section in Section::value_variants() {
-        if options.sections.contains(section) || options.sections.is_empty() {
+    for &section in Section::value_variants() {
+        if options.sections.contains(&section)
+            || (options.sections.is_empty() && section != Section::Soak)
+        {
             match section {
                 Section::Memory => keyed::run(&options),
                 Section::Layer => layer::run(&options),
+                Section::Socket => socket::run(&options),
                 Section::Redis => redis::run(&options),
+                Section::Serverless => serverless::run(&options),
+                Section::Waiting => waiting::run(&options),
+                Section::Soak => soak::run(&options),
             }
         }
+    }
+    if options.pictures {
+        let docs = tidegate_tests::repository().join("docs");
+        pictures::algorithms(&docs.join("algorithms.svg")).unwrap();
+        pictures::ratios(&docs.join("benchmarks.svg"), &report::SCORES.lock().unwrap()).unwrap();
     }
 }

@@ -107,7 +107,7 @@ pub(crate) async fn check(limiter: Limiter, index: u32) -> bool {
 }
 
 /// A rule that no key exhausts in a run, and whose keys outlast it.
-fn plenty(algorithm: Algorithm) -> Rule {
+pub(crate) fn plenty(algorithm: Algorithm) -> Rule {
     match algorithm {
         Algorithm::TokenBucket => Rule::token_bucket(1, "2s").capacity(100_000_000),
         Algorithm::SlidingLog => Rule::sliding_log(1_000, "1h"),

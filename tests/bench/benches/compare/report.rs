@@ -1,15 +1,32 @@
 //! Markdown tables.
 
+use std::sync::Mutex;
+
 use crate::Options;
+
+/// Every ratio so far that has a target.
+pub(crate) static SCORES: Mutex<Vec<Scored>> = Mutex::new(Vec::new());
+
+pub(crate) struct Scored {
+    pub(crate) label: String,
+    pub(crate) ratio: f64,
+    pub(crate) target: f64,
+}
+
+impl Scored {
+    /// To the two decimals that are printed.
+    pub(crate) fn is_met(&self) -> bool {
+        (self.ratio * 100.0).round() >= (self.target * 100.0).round()
+    }
+}
 
 /// A table whose ratios are above 1 where Tidegate is better.
 pub(crate) struct Table<'a>(&'a Options);
 
 impl<'a> Table<'a> {
     pub(crate) fn start(options: &'a Options, title: &str) -> Self {
-        println!(
-            "\n### {title}\n\n| Work | Tidegate | Peer | Its figure | Ratio | Target |\n|---|--:|---|--:|--:|--:|"
-        );
+        println!("\n### {title}\n\n| Work | Tidegate | Peer | Its figure | Ratio | Target |");
+        println!("|---|--:|---|--:|--:|--:|");
         Self(options)
     }
 
@@ -26,11 +43,11 @@ pub(crate) struct Row<'a>(&'a str);
 /// Three significant digits, or all of a whole number's.
 pub(crate) fn figure(value: f64, unit: &str) -> String {
     let decimals = [100.0, 10.0].iter().filter(|&&size| value.abs() < size).count();
-    format!("{value:.decimals$} {unit}").trim_end().to_owned()
+    format!("{value:.decimals$}{}{unit}", if unit == "/s" { "" } else { " " })
 }
 
 impl Row<'_> {
-    /// Ours beside a peer's. A unit that ends in `/s` is better when larger, any other when smaller.
+    /// Ours beside a peer's. A figure in `/s` is better when larger, any other when smaller.
     pub(crate) fn versus(
         &self,
         unit: &str,
@@ -39,14 +56,21 @@ impl Row<'_> {
         theirs: f64,
         target: Option<f64>,
     ) {
-        let ratio = if unit.ends_with("/s") { ours / theirs } else { theirs / ours };
-        let missed = |target: f64| {
-            if (ratio * 100.0).round() < (target * 100.0).round() { ", missed" } else { "" }
-        };
-        let target =
-            target.map(|target| format!("{target}×{}", missed(target))).unwrap_or_default();
-        let (ours, theirs) = (figure(ours, unit), figure(theirs, unit));
-        println!("| {} | {ours} | {peer} | {theirs} | {ratio:.2}× | {target} |", self.0);
+        let ratio = if unit == "/s" { ours / theirs } else { theirs / ours };
+        let verdict = target.map(|target| {
+            let detail = if unit.contains(' ') { format!(" ({unit})") } else { String::new() };
+            let score = Scored {
+                label: format!("{} / {peer}{detail}", self.0).replace('`', ""),
+                ratio,
+                target,
+            };
+            let verdict = format!("{target}×{}", if score.is_met() { "" } else { ", missed" });
+            SCORES.lock().unwrap().push(score);
+            verdict
+        });
+        let (ours, theirs, verdict) =
+            (figure(ours, unit), figure(theirs, unit), verdict.unwrap_or_default());
+        println!("| {} | {ours} | {peer} | {theirs} | {ratio:.2}× | {verdict} |", self.0);
     }
 
     /// Ours, where no peer does the same.

@@ -1,0 +1,128 @@
+//! The pictures in docs/.
+
+use std::{error::Error, path::Path, time::Duration};
+
+use plotters::{
+    coord::Shift,
+    prelude::*,
+    style::text_anchor::{HPos, Pos, VPos},
+};
+use tidegate::{Algorithm, GlobalLimiter, ManualClock, Quota};
+
+use crate::report::Scored;
+
+type Drawn = Result<(), Box<dyn Error>>;
+
+const GOOD: RGBColor = RGBColor(11, 107, 138);
+const SHORT: RGBColor = RGBColor(204, 102, 0);
+const PALE: RGBColor = RGBColor(205, 212, 217);
+const FONT: (&str, i32) = ("sans-serif", 15);
+
+/// A chart with one labelled row for each of `labels`, the first on top, and 1 between rows.
+fn rows<'a, 'b>(
+    area: &'a DrawingArea<SVGBackend<'b>, Shift>,
+    labels: &[String],
+    label_width: u32,
+    (axis, most): (&str, f64),
+) -> Result<
+    ChartContext<
+        'a,
+        SVGBackend<'b>,
+        Cartesian2d<plotters::coord::types::RangedCoordf64, plotters::coord::types::RangedCoordf64>,
+    >,
+    Box<dyn Error>,
+> {
+    area.fill(&WHITE)?;
+    let mut builder = ChartBuilder::on(area);
+    builder.margin(16).x_label_area_size(44).y_label_area_size(label_width);
+    let mut chart = builder.build_cartesian_2d(0.0..most, labels.len() as f64 - 0.5..-0.5)?;
+    let whole = |value: &f64| format!("{value}");
+    chart
+        .configure_mesh()
+        .disable_mesh()
+        .disable_y_axis()
+        .x_desc(axis)
+        .x_label_formatter(&whole)
+        .label_style(FONT)
+        .draw()?;
+    let style = TextStyle::from(FONT).pos(Pos::new(HPos::Right, VPos::Center));
+    for (row, label) in labels.iter().enumerate() {
+        let (x, y) = chart.backend_coord(&(0.0, row as f64));
+        area.draw_text(label, &style, (x - 10, y))?;
+    }
+    Ok(chart)
+}
+
+/// What each algorithm admits of one burst, from the limiter itself.
+pub(crate) fn algorithms(path: &Path) -> Drawn {
+    let attempts = (100..300).map(|half_second| f64::from(half_second) / 2.0);
+    let admitted = Algorithm::ALL.map(|algorithm| {
+        let clock = ManualClock::default();
+        let limiter =
+            GlobalLimiter::new(Quota::of(algorithm, 10, "1m").unwrap()).clock(clock.clone());
+        let passes = |second: &f64| {
+            clock.set(Duration::from_secs_f64(*second));
+            limiter.check().is_allowed()
+        };
+        attempts.clone().filter(passes).collect::<Vec<_>>()
+    });
+    let labels: Vec<_> = Algorithm::ALL
+        .iter()
+        .zip(&admitted)
+        .map(|(name, times)| format!("{name}: {}", times.len()))
+        .collect();
+    let area = SVGBackend::new(path, (860, 280)).into_drawing_area();
+    let mut chart = rows(
+        &area,
+        &labels,
+        140,
+        (
+            "Seconds. A limit of 10 a minute; a try each half second from 50 to 150; each mark passed.",
+            180.0,
+        ),
+    )?;
+    chart.draw_series(
+        [60.0, 120.0].map(|edge| PathElement::new([(edge, -0.5), (edge, 4.5)], PALE)),
+    )?;
+    for (row, times) in (0..).map(f64::from).zip(admitted) {
+        chart.draw_series([Rectangle::new(
+            [(50.0, row - 0.04), (150.0, row + 0.04)],
+            PALE.filled(),
+        )])?;
+        chart.draw_series(
+            times.into_iter().map(|at| PathElement::new([(at, row - 0.3), (at, row + 0.3)], GOOD)),
+        )?;
+    }
+    Ok(area.present()?)
+}
+
+/// Each ratio that has a target, beside that target.
+pub(crate) fn ratios(path: &Path, scores: &[Scored]) -> Drawn {
+    const LONGEST: f64 = 6.0;
+    let labels: Vec<_> = scores.iter().map(|score| score.label.clone()).collect();
+    let area = SVGBackend::new(path, (1_060, 90 + 20 * scores.len() as u32)).into_drawing_area();
+    let mut chart = rows(
+        &area,
+        &labels,
+        620,
+        ("Times better than the peer. The black mark is the target.", LONGEST + 0.9),
+    )?;
+    for (row, score) in (0..).map(f64::from).zip(scores) {
+        let (length, target) = (score.ratio.min(LONGEST), score.target.min(LONGEST));
+        let colour = if score.is_met() { GOOD } else { SHORT };
+        chart.draw_series([Rectangle::new(
+            [(0.0, row - 0.32), (length, row + 0.32)],
+            colour.filled(),
+        )])?;
+        chart.draw_series([PathElement::new(
+            [(target, row - 0.45), (target, row + 0.45)],
+            BLACK.stroke_width(2),
+        )])?;
+        chart.draw_series([Text::new(
+            format!("{:.2}×", score.ratio),
+            (length.max(target) + 0.08, row - 0.3),
+            FONT,
+        )])?;
+    }
+    Ok(area.present()?)
+}

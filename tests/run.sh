@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# Installs what the suite needs and runs all of it. REDIS_SERVER and CHROMIUM name other programs.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+. tests/tools.sh
+
+need cc build-essential gcc
+need "${REDIS_SERVER:-redis-server}" redis-server redis
+need "${CHROMIUM:-chromium}" chromium
+need curl curl
+need openssl openssl
+need sqlite3 sqlite3 sqlite
+need_node_packages examples/react
+tests/build-workers.sh
+
+cargo test --locked -- --include-ignored
+npm test --prefix examples/react
+tests/check-packages.sh
