@@ -4,7 +4,7 @@
 //! `cargo run -p examples --example paced_client`. Ten donations pass at once, and the last two
 //! wait a minute instead of getting a 429.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use futures_util::future::try_join_all;
 use http::Request;
@@ -16,7 +16,7 @@ use tower::{BoxError, Layer, ServiceExt};
 async fn main() -> Result<(), BoxError> {
     let url = std::env::args().nth(1).unwrap_or("http://127.0.0.1:3000/donations".into());
     let client = Client::builder(TokioExecutor::new()).build_http::<String>();
-    let client = PacingLayer::new().longest_wait(Duration::from_secs(90)).layer(client);
+    let client = PacingLayer::new().layer(client);
 
     let started = Instant::now();
     let donate = async |number: u32| {

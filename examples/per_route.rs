@@ -20,7 +20,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let limiter = Limiter::new(rules);
     let app = Router::new()
         .route("/search/{term}", get("nothing found\n"))
-        .route("/upload", post("stored\n").layer(limiter.layer("uploads")?))
+        .route("/upload", post("stored\n").route_layer(limiter.layer("uploads")?))
         .layer(RateLimitLayer::new(limiter));
 
     let listener = tokio::net::TcpListener::bind("127.0.0.1:3000").await?;

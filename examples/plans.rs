@@ -42,19 +42,18 @@ fn app() -> Result<Router, tidegate::Error> {
         .key(KeyBy::with(|request| request.extensions.get().map(|Account(id)| *id)))
         .plan_async(|request| plan_of(request.extensions.get().copied()))
         .message("Your plan's hourly quota is used up.");
-    let rules = Rules::builder()
-        .trusted_proxies(["10.0.0.0/8"])
-        .rule("address", Rule::new(300, "1m").exempt_route("GET /health"))
-        .rule("plan", plan)
-        .build()?;
     // With several servers, add `.store(RedisStore::connect(url).await?)`.
-    let limiter = Limiter::builder(rules).build();
+    let plans = Limiter::builder(Rules::builder().rule("plan", plan).build()?).build();
+    // A limiter of its own, so that it also counts the requests that a plan refuses.
+    let shield = Rules::builder()
+        .trusted_proxies(["10.0.0.0/8"])
+        .rule("address", Rule::new(300, "1m").exempt_route("GET /health"));
     Ok(Router::new()
-        .route("/reports", get("your report\n").layer(limiter.layer("plan")?))
-        .route("/quota", RateLimitLayer::new(limiter.clone()).status_route(["plan"])?)
+        .route("/reports", get("your report\n").route_layer(plans.layer("plan")?))
+        .route("/quota", RateLimitLayer::new(plans).status_route(["plan"])?)
         .route_layer(map_request(authenticate))
         .route("/health", get("ok\n"))
-        .layer(RateLimitLayer::new(limiter)))
+        .layer(RateLimitLayer::new(shield.build()?)))
 }
 
 #[tokio::main]

@@ -248,6 +248,6 @@ async fn any_rate_limit_header_leaves_the_pacers_waits_bounded() {
         let clock = PausedClock::start();
         let client = PacingLayer::new().clock(clock).max_tries(2).layer(tower::service_fn(reply));
         assert_eq!(client.oneshot(http::Request::new(())).await.unwrap().status(), 429);
-        assert!(clock.millis() <= 60_001);
+        assert!(clock.millis() <= 90_001);
     }
 }

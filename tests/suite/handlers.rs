@@ -14,6 +14,7 @@ use tidegate::{
 use crate::support::{Site, api, request, send, statuses};
 
 on_each_store!(
+    a_guards_charge_is_refunded_by_response_or_through_its_receipt,
     a_handler_sees_the_decision,
     the_guard_and_limit_give_the_layers_own_refusal,
     a_receipt_is_settled_once_and_after_the_response,
@@ -128,8 +129,17 @@ async fn the_status_route_spends_nothing_under_the_layer_either(site: Site) {
     let layer = RateLimitLayer::new(site.limiter(api(Rule::new(2, "1m"))));
     let app = Router::new().route("/status", layer.status_route(["api"]).unwrap()).layer(layer);
     for _ in 0..5 {
-        assert_eq!(send(&app, request("/status?rule=api")).await.json()["remaining"], 2);
+        let reply = send(&app, request("/status?rule=api")).await;
+        assert_eq!(
+            (&reply.json()["remaining"], reply.header("x-ratelimit-remaining")),
+            (&json!(2), "2")
+        );
     }
+
+    let layer = RateLimitLayer::new(site.limiter(api(Rule::new(2, "1m").block_for("1h"))));
+    let app = Router::new().route("/status", layer.status_route(["api"]).unwrap()).layer(layer);
+    let reply = send(&app, request("/status?rule=api")).await;
+    assert!(reply.status == 500 && reply.body.contains("penalty"), "{reply:?}");
 }
 
 #[test]
@@ -140,4 +150,18 @@ fn only_rules_with_a_standing_can_be_listed() {
     let kinds =
         ["api", "each", "none"].map(|rule| layer.status_route::<()>([rule]).unwrap_err().kind());
     assert_eq!(kinds, [ErrorKind::Config, ErrorKind::Config, ErrorKind::UnknownRule]);
+}
+
+async fn a_guards_charge_is_refunded_by_response_or_through_its_receipt(site: Site) {
+    let limiter = site.limiter(api(Rule::new(2, "1m").manual().refund_status("2xx")));
+    let handler = async |guard: Guard, receipts: Receipts, Path(status): Path<u16>| {
+        guard.check("api").await?;
+        if status == 404 {
+            receipts.take("api").unwrap().refund().await?;
+        }
+        Ok::<_, Error>(http::StatusCode::from_u16(status).unwrap())
+    };
+    let app = Router::new().route("/{status}", get(handler)).layer(RateLimitLayer::new(limiter));
+    let paths = ["/200", "/200", "/200", "/404", "/404", "/401", "/401", "/200"];
+    assert_eq!(statuses(&app, paths.map(request)).await, [200, 200, 200, 404, 404, 401, 401, 429]);
 }

@@ -140,7 +140,9 @@ async fn a_backlog_is_a_503_and_not_a_fresh_local_quota() {
     let (limiter, store, _) =
         Moody::behind(api(Rule::new(5, "1m").on_store_error(OnStoreError::Allow)));
     store.be(Mood::Backlogged);
-    assert_eq!(limiter.check("api", "key").await.unwrap_err().status(), 503);
+    for _ in 0..10 {
+        assert_eq!(limiter.check("api", "key").await.unwrap_err().status(), 503);
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -211,4 +213,14 @@ async fn in_an_outage_a_refusal_binds_until_its_full_retry_time() {
     let local = limiter.query("api", "key").reserve().await.unwrap();
     local.refund().await.unwrap();
     assert_eq!(passes(&limiter, 5).await, 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_settlement_that_fails_frees_no_refused_client() {
+    let (limiter, store, _) = Moody::behind(api(Rule::new(1, "1h")));
+    let receipt = limiter.query("api", "key").reserve().await.unwrap();
+    assert_eq!(passes(&limiter, 1).await, 0);
+    store.be(DOWN);
+    assert!(receipt.settle(50).await.is_err());
+    assert_eq!(passes(&limiter, 1).await, 0);
 }

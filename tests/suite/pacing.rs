@@ -174,7 +174,7 @@ async fn without_advice_it_backs_off_with_jitter_for_a_bounded_number_of_tries()
 #[tokio::test(start_paused = true)]
 async fn a_wait_that_is_too_long_or_a_body_that_cannot_be_replayed_is_not_retried() {
     let clock = PausedClock::start();
-    let (server, calls) = scripted(clock, vec![(429, vec![("retry-after", "61".into())])]);
+    let (server, calls) = scripted(clock, vec![(429, vec![("retry-after", "91".into())])]);
     let client = PacingLayer::new().clock(clock).layer(server);
     assert_eq!(client.clone().oneshot(get("/")).await.unwrap().status(), 429);
     assert!(
@@ -188,4 +188,22 @@ async fn a_wait_that_is_too_long_or_a_body_that_cannot_be_replayed_is_not_retrie
         (once.oneshot(get("/")).await.unwrap().status().as_u16(), calls.lock().unwrap().len()),
         (429, 1)
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn its_defaults_outlast_a_limit_by_the_minute_and_a_slow_refill() {
+    for (rule, calls, refusals) in
+        [(Rule::new(10, "1m"), 21, 0), (Rule::token_bucket(100, "2m"), 101, 1)]
+    {
+        let clock = PausedClock::start();
+        tokio::time::sleep(Duration::from_millis(1)).await;
+        let limiter =
+            Limiter::builder(api(rule.key(KeyBy::global())).build().unwrap()).clock(clock);
+        let (app, seen) = recorded(behind(RateLimitLayer::new(limiter.build())));
+        let client = PacingLayer::new().clock(clock).layer(app);
+        for _ in 0..calls {
+            assert_eq!(client.clone().oneshot(get("/")).await.unwrap().status(), 200);
+        }
+        assert_eq!(seen.lock().unwrap().len(), calls + refusals);
+    }
 }

@@ -21,6 +21,7 @@ fn passed(statuses: Vec<u16>) -> usize {
 }
 
 on_each_store!(
+    one_limiters_layers_pass_or_fail_together_and_two_limiters_do_not,
     rules_pass_or_fail_together,
     every_kind_of_key_falls_back_to_the_address,
     a_combined_key_counts_each_combination,
@@ -219,4 +220,49 @@ async fn a_shadow_rule_reports_and_never_refuses(site: Site) {
 async fn a_plan_lookup_that_hangs_gets_the_rules_own_quota() {
     let app = Site::default().app(api(Rule::new(7, "1m").plan_async(|_| std::future::pending())));
     assert_eq!(send(&app, request("/")).await.header("x-ratelimit-limit"), "7");
+}
+
+async fn one_limiters_layers_pass_or_fail_together_and_two_limiters_do_not(site: Site) {
+    let rules = || api(Rule::new(2, "1m")).rule("inner", Rule::new(1, "1s").manual());
+    let (limiter, other) = (site.limiter(rules()), site.limiter(rules()));
+    for (outer, expected) in [(limiter.clone(), 200), (other, 429)] {
+        let app = Router::new().route("/", get("ok").layer(limiter.layer("inner").unwrap()));
+        let app = app.layer(RateLimitLayer::new(outer));
+        site.clock.advance(Duration::from_secs(1));
+        assert_eq!(statuses(&app, ["/"; 2].map(request)).await, [200, 429]);
+        site.clock.advance(Duration::from_secs(1));
+        assert_eq!(send(&app, request("/")).await.status, expected);
+    }
+}
+
+#[tokio::test]
+async fn a_failed_grpc_call_is_not_refunded_as_a_2xx() {
+    let layer = RateLimitLayer::new(api(Rule::new(1, "1m").refund_status("2xx")).build().unwrap());
+    let app = Router::new().fallback([("grpc-status", "16")]).layer(layer);
+    assert_eq!(statuses(&app, ["/"; 2].map(request)).await, [200, 429]);
+}
+
+#[tokio::test]
+async fn a_client_that_its_proxy_cannot_name_does_not_share_the_proxys_exemption() {
+    let rule = Rule::new(1, "1m").exempt_address("10.0.0.0/8");
+    let app = Site::default().app(api(rule).trusted_proxies(["10.0.0.0/8"]));
+    let via = |client| from("10.0.0.1").header("x-forwarded-for", client);
+    let requests = [via("unknown"), via("unknown"), via("10.0.0.7"), from("10.0.0.1")];
+    assert_eq!(statuses(&app, requests).await, [200, 429, 200, 200]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_lookup_that_hangs_gets_the_address() {
+    let key = KeyBy::with_async(|_| std::future::pending::<Option<u8>>());
+    let app = Site::default().app(api(Rule::new(1, "1m").key(key)));
+    assert_eq!(statuses(&app, [CLIENT, CLIENT, "192.0.2.9"].map(from)).await, [200, 429, 200]);
+}
+
+#[tokio::test]
+async fn a_shadows_full_table_loses_a_hit_and_not_its_count() {
+    let rule =
+        Rule::sliding_log(30, "1m").shadow().max_keys(1).when_full(tidegate::WhenFull::Refuse);
+    let limiter = Site::default().limiter(api(rule));
+    assert_eq!(crate::support::passes(&limiter, 21).await, 21);
+    assert_eq!(limiter.peek("api", "key").await.unwrap().remaining(), 10);
 }

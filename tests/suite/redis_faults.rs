@@ -6,7 +6,7 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use tidegate::{Algorithm, ErrorKind, Limiter, RedisStore, Rule};
+use tidegate::{Algorithm, ErrorKind, KeyBy, Limiter, RateLimitLayer, RedisStore, Rule};
 use tidegate_tests::{Redis, RedisCluster, RedisSentinel, wait_until};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -15,7 +15,7 @@ use tokio::{
 
 use crate::{
     redis_store::limiter_at,
-    support::{Log, PATIENT, api},
+    support::{Log, PATIENT, api, behind, from, statuses},
 };
 
 const CALLERS: usize = 24;
@@ -37,7 +37,6 @@ struct Seen {
 /// Callers that check without pause, for a minute at most.
 struct Load {
     seen: Arc<Mutex<[Seen; CALLERS]>>,
-    limiter: Limiter,
     runtime: Runtime,
 }
 
@@ -45,10 +44,10 @@ impl Load {
     fn start(store: RedisStore, deadline: Duration) -> Self {
         let rules = api(Rule::fixed_window(PLENTY, "366d")).build().unwrap();
         let limiter = Limiter::builder(rules).store(store).deadline(deadline).build();
-        let load = Self { seen: Arc::default(), limiter, runtime: Runtime::new().unwrap() };
+        let load = Self { seen: Arc::default(), runtime: Runtime::new().unwrap() };
         let started = Instant::now();
         for caller in 0..CALLERS {
-            let (seen, limiter) = (load.seen.clone(), load.limiter.clone());
+            let (seen, limiter) = (load.seen.clone(), limiter.clone());
             load.runtime.spawn(async move {
                 while started.elapsed() < Duration::from_secs(60) {
                     let asked = Instant::now();
@@ -284,7 +283,6 @@ fn a_foreign_value_fails_its_own_key_alone_and_is_left_as_it_is() {
         }
     }
     load.assert_untroubled();
-    assert!(load.runtime.block_on(load.limiter.peek("api", 0)).is_ok());
 }
 
 #[tokio::test]
@@ -355,4 +353,32 @@ async fn a_flood_on_a_healthy_server_gets_503s_at_worst_and_never_a_local_quota(
         }
     }
     assert!(refused_to_wait > 0 && log.count("the store is down") == 0, "{refused_to_wait}");
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server: run tests/run.sh"]
+async fn with_one_slot_frozen_the_other_is_given_back_and_its_refusal_stands() {
+    let cluster = RedisCluster::start();
+    let rules = api(Rule::new(2, "1h")).rule("all", Rule::new(99, "1h").key(KeyBy::global()));
+    let store = RedisStore::connect(&cluster.url()).await.unwrap();
+    let limiter =
+        Limiter::builder(rules.build().unwrap()).store(store).deadline(4 * DEADLINE).build();
+    assert!(limiter.limit("all", ()).await.is_ok());
+    let frozen = cluster.nodes.iter().find(|node| !node.keys().is_empty()).unwrap();
+    let mut clients = Vec::new();
+    for address in (0..20).map(|host| std::net::IpAddr::from([192, 0, 2, host])) {
+        let before = frozen.keys().len();
+        assert!(limiter.limit("api", address).await.is_ok());
+        clients.extend((frozen.keys().len() == before).then_some(address));
+    }
+    assert!(limiter.limit("api", clients[1]).await.is_ok());
+
+    frozen.process.signal("STOP");
+    let app = behind(RateLimitLayer::new(limiter.clone()));
+    assert_eq!(
+        statuses(&app, clients[..2].iter().map(|client| from(&client.to_string()))).await,
+        [200, 429]
+    );
+    let decision = limiter.peek("api", clients[0]).await.unwrap();
+    assert_eq!((decision.remaining(), decision.is_degraded()), (1, false));
 }

@@ -224,3 +224,16 @@ async fn with_cors_outside_preflights_are_free_and_a_browser_can_read_the_wait()
     );
     assert!(reply.header("access-control-expose-headers").contains("retry-after"));
 }
+
+#[tokio::test]
+async fn only_a_post_is_taken_for_grpc() {
+    let claim = request("GET /").header("content-type", "application/grpc");
+    assert_eq!(refusal(api(Rule::new(1, "1m")), claim).await.status, 429);
+}
+
+#[tokio::test]
+async fn an_empty_buckets_ietf_wait_is_until_its_next_token() {
+    let app =
+        Site::default().app(api(Rule::token_bucket(3, "1h").cost(3)).headers([HeaderStyle::Ietf]));
+    assert_eq!(send(&app, request("/")).await.header("ratelimit"), r#""api";r=0;t=1200"#);
+}

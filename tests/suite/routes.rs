@@ -127,14 +127,18 @@ async fn a_nested_router_matches_the_whole_path() {
 
 #[tokio::test]
 async fn a_rule_in_two_layers_is_charged_once_for_one_key() {
-    let limiter = Site::default().limiter(api(Rule::new(2, "1m")));
+    let limiter = Site::default().limiter(api(Rule::new(3, "1m")));
     let by_user = limiter.layer("api").unwrap().key(|_| Some("user"));
     let app = Router::new()
         .route("/same", get("ok").layer(limiter.layer("api").unwrap()))
         .route("/user", get("ok").layer(by_user))
+        .route("/nobody", get("ok").layer(limiter.layer("api").unwrap().key(|_| None::<u8>)))
         .layer(RateLimitLayer::new(limiter.clone()));
-    assert_eq!(statuses(&app, ["/same", "/user", "/same"].map(request)).await, [200, 200, 429]);
-    assert_eq!(limiter.peek("api", "user").await.unwrap().remaining(), 1);
+    assert_eq!(
+        statuses(&app, ["/same", "/user", "/nobody", "/same"].map(request)).await,
+        [200, 200, 200, 429]
+    );
+    assert_eq!(limiter.peek("api", "user").await.unwrap().remaining(), 2);
 }
 
 #[tokio::test]

@@ -25,6 +25,8 @@ async fn assert_fails(url: &str, token: &str, kind: StoreErrorKind, cause: &str)
     let (log, limiter) = (Log::capture(), limiter(url, token, Rule::new(5, "1m")));
     let error = limiter.check("api", "key").await.unwrap_err();
     assert_eq!(error.store_error().unwrap().kind(), kind, "{error}");
+    let at_start = VercelKvStore::new(url, token).unwrap().verified().await.unwrap_err();
+    assert_eq!(at_start.kind(), kind);
     let everything =
         format!("{error:?} {limiter:?} {:?} {}", VercelKvStore::new(url, token), log.text());
     assert!(error.to_string().contains(cause) && !everything.contains(token), "{everything}");

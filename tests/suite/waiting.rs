@@ -57,7 +57,10 @@ async fn a_timer_that_fires_late_does_not_lower_the_rate() {
     assert_eq!(clock.millis(), 300);
 }
 
-on_each_store!(a_large_cost_is_not_overtaken_and_a_cancelled_wait_spends_nothing,);
+on_each_store!(
+    a_refund_or_a_reset_wakes_a_waiter,
+    a_large_cost_is_not_overtaken_and_a_cancelled_wait_spends_nothing,
+);
 
 async fn a_large_cost_is_not_overtaken_and_a_cancelled_wait_spends_nothing(site: Site) {
     let limiter = site.limiter(api(Rule::token_bucket(1, "1s").capacity(5)));
@@ -147,4 +150,28 @@ async fn a_wait_that_is_cancelled_while_the_store_answers_is_refunded() {
     );
     sleep(Duration::from_millis(200)).await;
     assert_eq!((limiter.peek("api", "key").await.unwrap().remaining(), store.calls()), (5, 3));
+}
+
+async fn a_refund_or_a_reset_wakes_a_waiter(site: Site) {
+    let limiter = site.limiter(api(Rule::fixed_window(1, "1h")));
+    let receipt = limiter.query("api", "key").reserve().await.unwrap();
+    let mut waits = [(); 2].map(|()| Box::pin(limiter.wait("api", "key")));
+    assert!(poll!(&mut waits[0]).is_pending() && poll!(&mut waits[1]).is_pending());
+    let [first, mut second] = waits;
+    receipt.refund().await.unwrap();
+    assert!(first.await.is_ok() && poll!(&mut second).is_pending());
+    assert!(limiter.reset("api", "key").await.unwrap() && second.await.is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn waiters_that_fit_share_a_round_trip_and_the_rest_keep_their_order() {
+    let (limiter, store, clock) = Moody::behind(api(Rule::sliding_log(100, "1s")));
+    store.be(Mood::Slow(20));
+    let finished = join_all(
+        (0..150).map(async |_| limiter.wait("api", "key").await.map(|_| clock.millis()).unwrap()),
+    )
+    .await;
+    assert!(finished.is_sorted(), "{finished:?}");
+    assert_eq!([finished[0], finished[99], finished[100]], [20, 40, 1_020]);
+    assert!(finished[149] <= 1_060, "{finished:?}");
 }

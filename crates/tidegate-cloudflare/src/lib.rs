@@ -1,4 +1,4 @@
-//! [Tidegate](https://docs.rs/tidegate) on Cloudflare Workers: a Durable Object that runs the core
+//! Tidegate on Cloudflare Workers: a Durable Object that runs the core
 //! algorithms, and the store that calls it. Applications depend on `tidegate` with its
 //! `cloudflare` feature.
 

@@ -3,12 +3,14 @@
 use std::{
     collections::HashMap,
     fmt,
+    pin::pin,
     sync::atomic::{AtomicU32, Ordering::Relaxed},
 };
 
-use futures_util::future::try_join_all;
+use futures_util::future::{Either, select, try_join_all};
 use tidegate_core::{
-    BoxFuture, Call, Item, Op, Reading, Readings, Store, StoreError, StoreErrorKind, run_split,
+    BoxFuture, Call, Clock, Item, Op, Reading, Readings, Store, StoreError, StoreErrorKind,
+    SystemClock, run_split,
 };
 use worker::{
     Env, Method, ObjectNamespace, Request, RequestInit,
@@ -28,7 +30,12 @@ use crate::{
 /// keeps a flood from being billed.
 pub struct DurableObjectStore {
     objects: ObjectNamespace,
-    splits: HashMap<String, u32>,
+    splits: HashMap<String, Split>,
+}
+
+#[derive(Debug)]
+struct Split {
+    parts: u32,
     turn: AtomicU32,
 }
 
@@ -41,8 +48,7 @@ impl DurableObjectStore {
                 format!("no Durable Object is bound as {binding:?}: {error}"),
             )
         })?;
-        let turn = AtomicU32::new((Math::random() * f64::from(MOST_PARTS)) as u32);
-        Ok(Self { objects, splits: HashMap::new(), turn })
+        Ok(Self { objects, splits: HashMap::new() })
     }
 
     /// Spreads a hot rule, such as a global one, over 1 to 1,024 objects that take turns. One
@@ -50,44 +56,49 @@ impl DurableObjectStore {
     ///
     /// Each object holds an equal share of the limit, so the rule never admits more than its
     /// limit. It may refuse while another object has room, it refuses a cost above one share, and
-    /// `remaining` is an estimate.
+    /// `remaining` is an estimate. A penalty holds on the object that refused. No more objects are
+    /// used than the rule's limit or capacity, so give GCRA a burst.
     pub fn split(mut self, rule: &str, objects: u32) -> Result<Self, StoreError> {
         if !(1..=MOST_PARTS).contains(&objects) {
             let message =
                 format!("rule {rule:?} can be split over 1 to {MOST_PARTS} objects, not {objects}");
             return Err(StoreError::new(StoreErrorKind::Config, message));
         }
-        self.splits.insert(rule.to_owned(), objects);
+        // Each instance of the Worker starts somewhere else.
+        let turn = AtomicU32::new((Math::random() * f64::from(objects)) as u32);
+        self.splits.insert(rule.to_owned(), Split { parts: objects, turn });
         Ok(self)
     }
 
     async fn run_call(&self, call: &Call) -> Result<Readings, StoreError> {
-        match (call.op, &call.items[..]) {
-            (Op::Reset, [item]) if self.splits.contains_key(&*item.rule) => {
-                let count = self.splits[&*item.rule];
-                let resets =
-                    try_join_all((0..count).map(|turn| self.run_at_turn(call, turn))).await?;
-                let ok = resets.iter().any(|readings| readings[0].ok);
-                Ok(Readings::from_elem(Reading { ok, ..resets[0][0] }, 1))
-            }
-            (Op::Charge, items)
-                if items.iter().any(|item| self.splits.contains_key(&*item.rule)) =>
-            {
-                self.run_at_turn(call, self.turn.fetch_add(1, Relaxed)).await
-            }
-            _ => self.run_at_turn(call, self.turn.load(Relaxed)).await,
+        if let (Op::Reset, [item]) = (call.op, &call.items[..])
+            && let Some(split) = self.splits.get(&*item.rule)
+        {
+            let resets =
+                try_join_all((0..split.parts).map(|turn| self.run_in_turn(call, move |_| turn)))
+                    .await?;
+            let ok = resets.iter().any(|readings| readings[0].ok);
+            return Ok(Readings::from_elem(Reading { ok, ..resets[0][0] }, 1));
         }
+        self.run_in_turn(call, |split| {
+            split.turn.fetch_add((call.op == Op::Charge).into(), Relaxed)
+        })
+        .await
     }
 
-    async fn run_at_turn(&self, call: &Call, turn: u32) -> Result<Readings, StoreError> {
+    async fn run_in_turn(
+        &self,
+        call: &Call,
+        turn: impl Fn(&Split) -> u32,
+    ) -> Result<Readings, StoreError> {
         let mut op = call.op;
         let share_of = |item: &Item| {
-            let (&parts, quota) = (self.splits.get(&*item.rule)?, &item.ask.quota);
+            let (split, quota) = (self.splits.get(&*item.rule)?, &item.ask.quota);
             let Op::Settle { stamp, .. } = &mut op else {
-                return Some(Share::at_turn(turn, parts, quota));
+                return Some(Share::at_turn(turn(split), split.parts, quota));
             };
             let share;
-            (share, *stamp) = Share::of_stamp(*stamp, parts, quota);
+            (share, *stamp) = Share::of_stamp(*stamp, split.parts, quota);
             Some(share)
         };
         let shares: Vec<Option<Share>> = call.items.iter().map(share_of).collect();
@@ -96,8 +107,17 @@ impl DurableObjectStore {
             items.map(|(item, share)| share.map_or_else(|| item.clone(), |share| share.item(item)));
         let shared = Call::new(op, items, call.now, call.deadline);
 
-        let mut readings =
-            run_split(&shared, |item| item.key, |part| self.ask_object(part)).await?;
+        let in_time = async |part: Call| {
+            let timer = SystemClock.sleep_until(SystemClock.now().saturating_add(part.deadline));
+            match select(pin!(self.ask_object(&part)), timer).await {
+                Either::Left((answer, _)) => answer,
+                Either::Right(_) => Err(part.missed(part.deadline)),
+            }
+        };
+        let mut readings = match shared.items.iter().all(|item| item.key == shared.items[0].key) {
+            true => self.ask_object(&shared).await?,
+            false => run_split(&shared, |item| item.key, &in_time).await?,
+        };
         for (place, share) in shares.into_iter().enumerate() {
             if let Some(share) = share {
                 let (part, whole) = (&shared.items[place].ask, &call.items[place].ask.quota);
@@ -108,9 +128,9 @@ impl DurableObjectStore {
     }
 
     /// Runs a call whose items all have one key.
-    async fn ask_object(&self, call: Call) -> Result<Readings, StoreError> {
+    async fn ask_object(&self, call: &Call) -> Result<Readings, StoreError> {
         let exchange = async {
-            let body = postcard::to_allocvec(&call).expect("text and numbers serialize");
+            let body = postcard::to_allocvec(call).expect("text and numbers serialize");
             let mut init = RequestInit::new();
             init.with_method(Method::Post).with_body(Some(Uint8Array::from(&body[..]).into()));
             // A stub is of no use after an error, so each call has its own.

@@ -12,7 +12,7 @@ pub struct Outcome {
     pub(crate) remaining: u32,
     pub(crate) now: Micros,
     pub(crate) reset_at: Micros,
-    /// 0 for a request that passed.
+    /// Until the same request passes again, or for one that passed, until one more can.
     pub(crate) wait: Micros,
     pub(crate) allowed: bool,
 }
@@ -63,7 +63,7 @@ impl Outcome {
         self.reset_at
     }
 
-    /// [`Outcome::retry_after`] as a number, 0 for a request that passed.
+    /// [`Outcome::retry_after`] as a number; for a request that passed, the wait until one more can.
     #[doc(hidden)]
     #[inline]
     pub fn wait_micros(&self) -> Micros {

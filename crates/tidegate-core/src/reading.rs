@@ -57,7 +57,11 @@ impl Reading {
             Usage::Log(log) => (
                 quota.capacity.saturating_sub(log.used),
                 log.frees_at.max(now),
-                if self.ok { now } else { log.fits_at },
+                match self.ok {
+                    true if log.used < quota.capacity => now,
+                    true => log.frees_at,
+                    false => log.fits_at,
+                },
             ),
         };
         let ready_at = ready_at.max(self.blocked_until);
@@ -66,7 +70,7 @@ impl Reading {
             remaining: if self.blocked_until > now { 0 } else { remaining },
             now,
             reset_at: natural_reset.max(ready_at),
-            wait: if self.ok { 0 } else { ready_at.saturating_sub(now) },
+            wait: ready_at.saturating_sub(now),
             allowed: self.ok,
         }
     }

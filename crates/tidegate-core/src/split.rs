@@ -1,7 +1,5 @@
 //! All-or-nothing charges across places that share no transaction.
 
-use std::future::Future;
-
 use futures_util::future::join_all;
 
 use crate::{Ask, Call, Item, Op, Reading, Readings, StoreError};
@@ -9,6 +7,8 @@ use crate::{Ask, Call, Item, Op, Reading, Readings, StoreError};
 /// Runs `call` on a store whose items may live in different places, such as Cluster slots.
 ///
 /// `place_of` says where an item lives, and `run` runs a call whose items all live in one place.
+/// It must give up at that call's deadline, which leaves time to give back.
+///
 /// The parts run at the same time. If one refuses or fails, what the others took is given back, so
 /// the store may admit too little for an instant but never too much.
 pub async fn run_split<Place: PartialEq, Run>(
@@ -20,7 +20,8 @@ where
     Run: Future<Output = Result<Readings, StoreError>>,
 {
     let parts = group(&call.items, place_of);
-    let run_part = |op: Op, items: Vec<Item>| run(Call::new(op, items, call.now, call.deadline));
+    let deadline = if parts.len() == 1 { call.deadline } else { call.deadline / 3 * 2 };
+    let run_part = |op: Op, items: Vec<Item>| run(Call::new(op, items, call.now, deadline));
     let items_of = |part: &[usize]| part.iter().map(|&index| call.items[index].clone()).collect();
     if let [only] = &parts[..] {
         return run_part(call.op, items_of(only)).await;

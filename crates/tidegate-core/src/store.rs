@@ -12,7 +12,7 @@ use std::{
 
 use smallvec::SmallVec;
 
-use crate::{Digest, Micros, Quota, Readings, StoreError};
+use crate::{Digest, Key, Micros, Quota, Readings, StoreError, StoreErrorKind, ToKey};
 
 /// A future that a trait object can return.
 pub type BoxFuture<'a, T> = Pin<Box<dyn Future<Output = T> + Send + 'a>>;
@@ -74,21 +74,33 @@ impl Call {
         Self { op, items: items.into_iter().collect(), now, deadline, backlogged: false.into() }
     }
 
+    /// A charge on a counter that no rule can name, to see whether a store works. A peek would not
+    /// do: a store that is full or read-only still answers it.
+    pub fn probe(key: impl ToKey, deadline: Duration) -> Self {
+        let quota = Quota::token_bucket(1, Duration::from_secs(1)).expect("this quota is valid");
+        let item = Item { rule: "".into(), key: Key::new(key).digest(), ask: Ask::new(quota, 1) };
+        Self::new(Op::Charge, [item], None, deadline)
+    }
+
     /// The ask of each item, for [`Record::apply`](crate::Record::apply).
     pub fn asks(&self) -> Vec<Ask> {
         self.items.iter().map(|item| item.ask).collect()
     }
 
     /// Says that the call is held up by other calls rather than by a dead store. If it then misses
-    /// its deadline, the error is [`Overloaded`](crate::StoreErrorKind::Overloaded). The limiter
+    /// its deadline, the error is [`Overloaded`](StoreErrorKind::Overloaded). The limiter
     /// looks after it has dropped the store's future.
     pub fn mark_backlogged(&self) {
         self.backlogged.store(true, Ordering::Relaxed);
     }
 
-    /// Whether [`Call::mark_backlogged`] was called.
-    pub fn is_backlogged(&self) -> bool {
-        self.backlogged.load(Ordering::Relaxed)
+    /// The error of this call when it has had no answer for `waited`.
+    pub fn missed(&self, waited: Duration) -> StoreError {
+        if self.backlogged.load(Ordering::Relaxed) {
+            let message = format!("too many calls were ahead for an answer in {waited:?}");
+            return StoreError::new(StoreErrorKind::Overloaded, message);
+        }
+        StoreError::new(StoreErrorKind::Timeout, format!("no answer in {waited:?}"))
     }
 }
 

@@ -57,6 +57,7 @@ struct Queue<T: Transport> {
 struct Waiting<T: Transport> {
     group: T::Group,
     job: Job,
+    arrived: Instant,
     deadline: Duration,
     answer: oneshot::Sender<Result<Readings, T::Error>>,
 }
@@ -81,6 +82,7 @@ impl<T: Transport> Batcher<T> {
         call: &Call,
     ) -> Result<Readings, T::Error> {
         let mut unanswered = Unanswered { batcher: self, call: Some(call) };
+        let arrived = Instant::now();
         let permit = match self.room.try_acquire() {
             Ok(permit) => permit,
             Err(_) => {
@@ -93,7 +95,13 @@ impl<T: Transport> Batcher<T> {
         let (answer, answered) = oneshot::channel();
         let needs_sender = {
             let mut queue = self.queue();
-            queue.waiting.push_back(Waiting { group, job, deadline: call.deadline, answer });
+            queue.waiting.push_back(Waiting {
+                group,
+                job,
+                arrived,
+                deadline: call.deadline,
+                answer,
+            });
             let needs_sender = queue.senders < T::IN_FLIGHT;
             queue.senders += usize::from(needs_sender);
             needs_sender
@@ -206,10 +214,22 @@ impl<T: Transport> Sender<T> {
         };
         let taken = queue.waiting.iter().take(MOST_CALLS).take_while(fits).count();
         let mut batch: Vec<_> = queue.waiting.drain(..taken).collect();
+        let last_answer = queue.last_answer;
         drop(queue);
         self.batcher.room.add_permits(taken);
         // A call whose caller has gone is not charged.
         batch.retain(|waiting| !waiting.answer.is_closed());
+        // Under overload, every call would otherwise be sent just too late to be answered.
+        let now = Instant::now();
+        let is_late = |waiting: &mut Waiting<T>| {
+            let half = waiting.deadline / 2;
+            now - waiting.arrived > half && last_answer.is_some_and(|at| now - at < half)
+        };
+        for late in batch.extract_if(.., is_late) {
+            let overloaded =
+                StoreError::new(StoreErrorKind::Overloaded, "too many calls are waiting");
+            let _ = late.answer.send(Err(overloaded.into()));
+        }
         Some(batch)
     }
 }

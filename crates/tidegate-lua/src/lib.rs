@@ -1,4 +1,4 @@
-//! The one Lua script behind [Tidegate](https://docs.rs/tidegate)'s Redis and Vercel KV stores,
+//! The one Lua script behind Tidegate's Redis and Vercel KV stores,
 //! its wire format, and the batching that they share. Applications depend on `tidegate`.
 
 #[cfg(not(all(target_arch = "wasm32", target_os = "unknown")))]

@@ -8,7 +8,11 @@ use tidegate_core::{
     Waiters,
 };
 
-use crate::{Wait, wait::Waitable};
+use crate::{
+    Wait,
+    contention::{OwnLine, back_off},
+    wait::Waitable,
+};
 
 /// A synchronous, thread-safe limiter with no key.
 ///
@@ -25,17 +29,12 @@ use crate::{Wait, wait::Waitable};
 /// ```
 #[derive(Debug)]
 pub struct GlobalLimiter {
-    counter: OwnLine,
+    counter: OwnLine<AtomicU128>,
     log: Mutex<Record>,
     quota: Quota,
     time: TimeSource,
     waiters: Waiters,
 }
-
-/// Threads fight over this cache line, and should not lose the quota and the clock with it.
-#[derive(Debug, Default)]
-#[repr(align(64))]
-struct OwnLine(AtomicU128);
 
 #[inline(always)]
 fn pack(counter: Counter) -> u128 {
@@ -82,7 +81,9 @@ impl GlobalLimiter {
 
     /// Forgets what is in use, and says whether there was anything.
     pub fn reset(&self) -> bool {
-        self.apply(Op::Reset, Ask::new(self.quota, 1)).ok
+        let found = self.apply(Op::Reset, Ask::new(self.quota, 1)).ok;
+        self.waiters.nudge(0);
+        found
     }
 
     /// Waits until 1 passes, and charges it.
@@ -115,7 +116,10 @@ impl GlobalLimiter {
             };
             match self.swap(seen, charged) {
                 Ok(_) => return Reading::of_counter(charged, true, now).outcome(&self.quota, cost),
-                Err(newer) => (seen, is_fresh) = (newer, false),
+                Err(_) => {
+                    back_off();
+                    (seen, is_fresh) = (self.counter.0.load(Ordering::Acquire), false);
+                }
             }
         }
     }

@@ -82,7 +82,10 @@ impl<K: Hash + Eq> KeyedLimiter<K> {
     where
         K: Borrow<Q>,
     {
-        self.keys.read(Op::Reset, self.keys.table.id_of(key)).ok
+        let id = self.keys.table.id_of(key);
+        let found = self.keys.read(Op::Reset, id).ok;
+        self.keys.waiters.nudge(id);
+        found
     }
 
     /// Waits until 1 passes, and charges it.

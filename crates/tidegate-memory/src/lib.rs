@@ -1,8 +1,9 @@
-//! [Tidegate](https://docs.rs/tidegate) in one process's memory: the default store, and two
+//! Tidegate in one process's memory: the default store, and two
 //! synchronous limiters that need no runtime. The store and [`KeyedLimiter`] share one [`Table`].
 //!
 //! Applications depend on `tidegate`, which re-exports what they need from here.
 
+mod contention;
 mod global;
 mod keyed;
 mod store;

@@ -31,7 +31,7 @@ pub struct Wait<'a> {
 
 impl<'a> Wait<'a> {
     pub(crate) fn new(limiter: &'a dyn Waitable, id: u64, ask: Ask) -> Self {
-        Self { limiter, line: WaitLine { id, ask, longest: None }, running: None }
+        Self { limiter, line: WaitLine { id, ask, longest: None, is_remote: false }, running: None }
     }
 
     /// Fails with [`CheckError::WaitTooLong`] as soon as it is clear that the wait would be

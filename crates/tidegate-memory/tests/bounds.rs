@@ -35,6 +35,7 @@ fn a_flood_neither_frees_a_blocked_client_nor_locks_out_new_ones() {
         // With a limit of 1 every key is as used as the blocked one, and only its refusal saves it.
         let limiter = builder(algorithm, 1).0.max_keys(10_000).build();
         assert!(all_pass(&limiter, 0..1) && !all_pass(&limiter, 0..1));
+        assert!(limiter.check_n(&0, 0).unwrap().is_allowed());
         assert!(all_pass(&limiter, 1..1_000_001));
         assert_eq!(limiter.key_count(), 10_000);
         assert!(!all_pass(&limiter, 0..1), "{algorithm}");
@@ -150,5 +151,20 @@ fn growth_sweeps_and_resets_lose_no_key() {
         limiter.prune();
         assert!(all_pass(&limiter, 0..4_001));
         assert_eq!((limiter.key_count(), limiter.evictions()), (4_000, 1));
+    }
+}
+
+#[test]
+fn a_prune_misses_no_key_whatever_the_layout() {
+    for _ in 0..500 {
+        let (builder, clock) = builder(Algorithm::Gcra, 1);
+        let limiter = builder.max_keys(1_000).build();
+        for half in [0..350, 350..700] {
+            assert!(all_pass(&limiter, half));
+            clock.advance(MINUTE / 2);
+        }
+        assert_eq!(limiter.prune(), 350);
+        clock.advance(MINUTE / 2);
+        assert_eq!(limiter.prune(), 350);
     }
 }

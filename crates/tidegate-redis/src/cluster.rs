@@ -42,6 +42,8 @@ pub(crate) struct Cluster {
     seeds: Vec<Address>,
     map: RwLock<Map>,
     is_repairing: AtomicBool,
+    /// Lets one call fetch a missing map for all.
+    first_refresh: tokio::sync::Mutex<()>,
 }
 
 #[derive(Default)]
@@ -107,7 +109,13 @@ impl Cluster {
             _ => None,
         };
         let (template, seeds) = (seeds[0].clone(), seeds.iter().filter_map(address).collect());
-        Arc::new(Self { template, seeds, map: RwLock::default(), is_repairing: false.into() })
+        Arc::new(Self {
+            template,
+            seeds,
+            map: RwLock::default(),
+            is_repairing: false.into(),
+            first_refresh: Default::default(),
+        })
     }
 
     pub(crate) async fn run(
@@ -118,7 +126,11 @@ impl Cluster {
         if call.items.iter().all(|item| item.key == call.items[0].key) {
             return self.run_in_slot(prefix, call, call).await;
         }
-        let run_part = |part: Call| async move { self.run_in_slot(prefix, &part, call).await };
+        let run_part = |part: Call| async move {
+            let answered =
+                tokio::time::timeout(part.deadline, self.run_in_slot(prefix, &part, call)).await;
+            answered.unwrap_or_else(|_| Err(call.missed(part.deadline)))
+        };
         Box::pin(run_split(call, slot_of, run_part)).await
     }
 
@@ -132,12 +144,8 @@ impl Cluster {
         let mut member = self.owner(route.slot, part.deadline).await?;
         for _ in 0..MOST_REDIRECTS {
             if member.link().is_unreachable() {
-                // The limiter's breaker stays closed while other nodes answer, so fail fast here.
                 self.repair(part.deadline);
-                return Err(unavailable(format_args!(
-                    "{}:{} is unreachable",
-                    member.address.0, member.address.1
-                )));
+                return Err(self.unreachable(&member));
             }
             let failure = match member.queue.run(route, Job::new(prefix, part)?, whole).await {
                 Ok(readings) => return Ok(readings),
@@ -157,7 +165,7 @@ impl Cluster {
                     self.owner(route.slot, part.deadline).await?
                 }
                 Failure::Other(error) => {
-                    if error.kind() != StoreErrorKind::Key {
+                    if !matches!(error.kind(), StoreErrorKind::Key | StoreErrorKind::Overloaded) {
                         self.repair(part.deadline);
                     }
                     return Err(error);
@@ -167,7 +175,11 @@ impl Cluster {
         Err(StoreError::new(StoreErrorKind::Key, "Redis Cluster: the key's slot is still moving"))
     }
 
-    async fn owner(&self, slot: u16, deadline: Duration) -> Result<Arc<Member>, StoreError> {
+    async fn owner(
+        self: &Arc<Self>,
+        slot: u16,
+        deadline: Duration,
+    ) -> Result<Arc<Member>, StoreError> {
         let known = || {
             self.map
                 .read()
@@ -179,8 +191,22 @@ impl Cluster {
         if let Some(owner) = known() {
             return Ok(owner);
         }
-        Box::pin(self.refresh(deadline)).await?;
+        let _alone = self.first_refresh.lock().await;
+        if self.map.read().unwrap_or_else(PoisonError::into_inner).owners.is_empty() {
+            Box::pin(self.refresh(deadline)).await?;
+        } else if known().is_none() {
+            self.repair(deadline);
+        }
         known().ok_or_else(|| unavailable(format_args!("slot {slot} is not served")))
+    }
+
+    /// One dead node fails its own keys at once, and leaves the breaker closed for the others.
+    fn unreachable(&self, member: &Member) -> StoreError {
+        let map = self.map.read().unwrap_or_else(PoisonError::into_inner);
+        let is_partial = map.members.values().any(|other| !other.link().is_unreachable());
+        let kind = if is_partial { StoreErrorKind::Key } else { StoreErrorKind::Unavailable };
+        let (host, port) = &member.address;
+        StoreError::new(kind, format!("Redis Cluster: {host}:{port} is unreachable"))
     }
 
     fn redirected(&self, from: &Member, to: &str) -> Result<Arc<Member>, StoreError> {

@@ -1,4 +1,4 @@
-//! [Tidegate](https://docs.rs/tidegate)'s store for Redis and Valkey. Applications depend on
+//! Tidegate's store for Redis and Valkey. Applications depend on
 //! `tidegate` with its `redis` feature.
 
 mod cluster;
@@ -61,7 +61,7 @@ impl RedisStore {
     /// that cannot be read is an error here.
     pub fn connect_lazy(url: &str) -> Result<Self, StoreError> {
         Ok(match Target::parse(url)? {
-            Target::One(info) => Self::over(Link::to(info)),
+            Target::One(info) => Self::over(Link::to(*info)),
             Target::Cluster(seeds) => {
                 Self { servers: Servers::Cluster(Cluster::new(seeds)), prefix: Prefix::default() }
             }

@@ -4,7 +4,7 @@ use redis::{ConnectionAddr, ConnectionInfo, IntoConnectionInfo};
 use tidegate_core::{StoreError, StoreErrorKind};
 
 pub(crate) enum Target {
-    One(ConnectionInfo),
+    One(Box<ConnectionInfo>),
     /// At least one node, all with the same credentials.
     Cluster(Vec<ConnectionInfo>),
 }
@@ -13,7 +13,7 @@ impl Target {
     pub(crate) fn parse(url: &str) -> Result<Self, StoreError> {
         let url = url.trim();
         let Some((scheme, rest)) = url.split_once("+cluster://") else {
-            return parse_node(url).map(Self::One);
+            return parse_node(url).map(Box::new).map(Self::One);
         };
         let (credentials, hosts) = rest.split_at(rest.rfind('@').map_or(0, |at| at + 1));
         let nodes = hosts

@@ -1,4 +1,4 @@
-//! [Tidegate](https://docs.rs/tidegate)'s store for Vercel KV, which is now Upstash Redis, over
+//! Tidegate's store for Vercel KV, which is now Upstash Redis, over
 //! its REST API. Applications depend on `tidegate` with its `vercel-kv` feature.
 
 #[cfg_attr(all(target_arch = "wasm32", target_os = "unknown"), path = "fetch.rs")]
@@ -6,11 +6,11 @@ mod client;
 mod endpoint;
 mod rest;
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
 use client::Client;
 use endpoint::Endpoint;
-use tidegate_core::{BoxFuture, Call, Readings, Store, StoreError};
+use tidegate_core::{BoxFuture, Call, Readings, Store, StoreError, TimeSource};
 use tidegate_lua::{Job, Prefix};
 
 /// Counters in Vercel KV or Upstash Redis. Clones share their connections.
@@ -47,6 +47,14 @@ impl VercelKvStore {
     pub fn from_vars(get: impl Fn(&str) -> Option<String>) -> Result<Self, StoreError> {
         let (url, token) = endpoint::credentials(get)?;
         Self::new(&url, &token)
+    }
+
+    /// Makes one small write, so that a wrong URL or token is an error here. Without this it shows
+    /// as an outage: in the log, while each rule's `on_store_error` decides.
+    pub async fn verified(self) -> Result<Self, StoreError> {
+        self.run(&Call::probe(TimeSource::system().now(), Duration::from_secs(5)))
+            .await
+            .map(|_| self)
     }
 
     /// Starts every key with `prefix` in place of `tidegate`, so that apps that share a database

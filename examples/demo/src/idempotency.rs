@@ -51,7 +51,8 @@ pub(crate) async fn replay(
     let Ok(body) = to_bytes(body, LONGEST_REPLY).await else {
         return StatusCode::INTERNAL_SERVER_ERROR.into_response();
     };
-    if head.status.is_success() {
+    // A refusal in gRPC's form is a 200 too.
+    if head.status.is_success() && !head.headers.contains_key("grpc-status") {
         // This fails only if the place was evicted meanwhile.
         let _ = first.insert(body.clone());
     }

@@ -27,7 +27,7 @@ async fn limiter(rules: Rules, store: &str) -> Result<Limiter, Box<dyn Error>> {
     let limiter = Limiter::builder(rules);
     let limiter = match store {
         "memory" => limiter,
-        "vercel-kv" => limiter.store(VercelKvStore::from_env()?),
+        "vercel-kv" => limiter.store(VercelKvStore::from_env()?.verified().await?),
         url if url.starts_with("redis") => limiter.store(RedisStore::connect(url).await?),
         _ => {
             return Err(

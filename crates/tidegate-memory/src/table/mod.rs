@@ -24,6 +24,8 @@ pub use operate::Entry;
 use shard::Shard;
 use tidegate_core::{Algorithm, Micros, Quota, Reading, Seldom, TimeSource};
 
+use crate::contention::{self, Lock, OwnLine};
+
 /// What a table does with a new key when it is full.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum WhenFull {
@@ -61,27 +63,7 @@ impl Default for Bounds {
 /// Keeps an id from being 0. This bit chooses neither the shard nor the slot.
 const NOT_EMPTY: u64 = 1 << 16;
 
-/// A lock is held for nanoseconds, so it spins: releasing a sleeping lock costs a second atomic
-/// operation on every check. A thread that finds it taken yields, in case the holder was preempted.
-type Lock<T> = spin::mutex::SpinMutex<T, Patient>;
-type Guard<'a> = spin::mutex::SpinMutexGuard<'a, Shard, Patient>;
-
-struct Patient;
-
-impl spin::RelaxStrategy for Patient {
-    #[cold]
-    #[inline(never)]
-    fn relax() {
-        thread_local!(static SPINS: std::cell::Cell<u8> = const { std::cell::Cell::new(0) });
-        SPINS.set(SPINS.get().wrapping_add(1));
-        if SPINS.get() == 0 { std::thread::yield_now() } else { std::hint::spin_loop() }
-    }
-}
-
-/// Keeps a value that is written often off its neighbours' cache lines.
-#[derive(Default)]
-#[repr(align(64))]
-struct OwnLine<T>(T);
+type Guard<'a> = contention::Guard<'a, Shard>;
 
 #[derive(Default)]
 struct Counts {

@@ -80,11 +80,8 @@ impl Table {
                 order[short].1 = entries[order[short].0].relieve(at)?;
                 continue;
             }
-            for ((held, mut record), &(place, shortage)) in all.drain(..).zip(&order) {
-                let reading =
-                    Reading { now, ..record.apply_one(op, &held.entry.ask, admitted, at) };
-                held.finish(op, record, &reading, shortage);
-                answer(place, reading);
+            for ((held, record), &(place, shortage)) in all.drain(..).zip(&order) {
+                answer(place, held.apply(op, record, admitted, shortage, [now, at]));
             }
             entries.iter().for_each(|entry| entry.tidy(op, now));
             return Ok(());
@@ -107,14 +104,13 @@ impl<'a> Entry<'a> {
                 return Ok(reading);
             }
             let at = held.not_before(now);
-            let mut record = held.lend();
+            let record = held.lend();
             if !held.reserve(op, true, &record, shortage, at) {
                 held.store(record, None);
                 shortage = self.relieve(at)?;
                 continue;
             }
-            let reading = Reading { now, ..record.apply_one(op, &self.ask, true, at) };
-            held.finish(op, record, &reading, shortage);
+            let reading = held.apply(op, record, true, shortage, [now, at]);
             self.tidy(op, now);
             return Ok(reading);
         }
@@ -189,10 +185,26 @@ impl Held<'_> {
         reserved
     }
 
+    /// Runs `op` as of `at` and stores the record. The reading is as of `now`.
     #[inline(always)]
-    fn finish(mut self, op: Op, record: Record, reading: &Reading, shortage: Shortage) {
+    fn apply(
+        self,
+        op: Op,
+        mut record: Record,
+        admitted: bool,
+        shortage: Shortage,
+        [now, at]: [Micros; 2],
+    ) -> Reading {
+        let op = if shortage == Shortage::Skip { Op::Peek } else { op };
+        let reading = Reading { now, ..record.apply_one(op, &self.entry.ask, admitted, at) };
+        self.finish(op, record, &reading);
+        reading
+    }
+
+    #[inline(always)]
+    fn finish(mut self, op: Op, record: Record, reading: &Reading) {
         let Entry { table, ask, .. } = self.entry;
-        if op == Op::Reset || shortage == Shortage::Skip {
+        if op == Op::Reset {
             if let Some(position) = self.position {
                 self.shard.remove(position);
                 table.release(Freed { keys: 1, units: self.units });

@@ -55,7 +55,7 @@ impl Shard {
         now: Micros,
     ) -> Option<Reading> {
         let slot = &mut self.slots[position];
-        let index = slot.record_index()?;
+        let index = slot.record_index().filter(|_| ask.cost > 0)?;
         let record = &mut self.records[index];
         if units(record.log_len_after(ask.cost, now)) != units(record.log_len())
             && ask.quota.algorithm() == Algorithm::SlidingLog
@@ -134,7 +134,10 @@ impl Shard {
         }
         self.earliest = Micros::MAX;
         // Backward, a removal mostly finds the slots after it already empty and shifts nothing.
-        for position in (0..self.slots.size()).rev() {
+        // Starting at an empty slot, it never shifts a key that has not been seen.
+        let size = self.slots.size();
+        let start = (0..size).find(|&position| self.slots[position].is_empty()).unwrap_or(0);
+        for position in (0..start).rev().chain((start..size).rev()) {
             while !self.slots[position].is_empty() {
                 let spent_at = self.slots[position].spent_at();
                 if spent_at > cutoff {

@@ -38,6 +38,14 @@ impl Ranges {
     }
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct Client {
+    pub(super) address: IpAddr,
+    /// `false` if `address` is a proxy's, standing in for a client that it could not name. Such a
+    /// client does not share the proxy's exemptions.
+    pub(super) is_known: bool,
+}
+
 /// Whose word about the client's address counts, and where to read it.
 pub(crate) struct Proxies {
     trusted: Ranges,
@@ -102,35 +110,32 @@ impl Proxies {
     }
 
     #[inline]
-    pub(super) fn client_address(&self, request: &Parts) -> Option<IpAddr> {
+    pub(super) fn client(&self, request: &Parts) -> Option<Client> {
         match peer(&request.extensions).map(|peer| peer.ip().to_canonical()) {
-            Some(peer) if self.trusted.contains(peer) => self.walk(&request.headers).or(Some(peer)),
+            Some(peer) if self.trusted.contains(peer) => self.walk(&request.headers, Some(peer)),
             Some(peer) => {
                 if is_private(peer) && !self.has_warned.load(Relaxed) {
                     self.warn_of_untrusted_proxy(&request.headers);
                 }
-                Some(peer)
+                Some(Client { address: peer, is_known: true })
             }
-            None if self.on_platform => self.walk(&request.headers),
+            None if self.on_platform => self.walk(&request.headers, None),
             None => None,
         }
     }
 
     /// Reads from the right, where our own proxies wrote, up to the first address that is not
     /// one of them. An entry that does not parse ends the walk at the last trusted hop.
-    fn walk(&self, headers: &HeaderMap) -> Option<IpAddr> {
-        let mut nearest = None;
+    fn walk(&self, headers: &HeaderMap, mut nearest: Option<IpAddr>) -> Option<Client> {
         for line in headers.get_all(&self.header).iter().rev() {
             for hop in self.syntax.hops_from_right(line.as_bytes()) {
-                match hop {
-                    Some(hop) if self.syntax.has_hops() && self.trusted.contains(hop) => {
-                        nearest = Some(hop)
-                    }
-                    _ => return hop.or(nearest),
+                nearest = hop.or(nearest);
+                if !hop.is_some_and(|hop| self.syntax.has_hops() && self.trusted.contains(hop)) {
+                    return nearest.map(|address| Client { address, is_known: hop.is_some() });
                 }
             }
         }
-        nearest
+        nearest.map(|address| Client { address, is_known: true })
     }
 
     fn warn_of_untrusted_proxy(&self, headers: &HeaderMap) {

@@ -1,24 +1,31 @@
 //! What a layer knows of a request. Inner layers and extractors find it in the extensions.
 
-use std::{
-    net::IpAddr,
-    sync::{Arc, Mutex, PoisonError},
-};
+use std::sync::{Arc, Mutex, PoisonError, atomic::AtomicBool};
 
 use http::request::Parts;
 use smallvec::SmallVec;
 
-use super::gate::Gate;
+use super::{address::Client, gate::Gate};
 use crate::{Decision, Receipt, limiter::Charge, rules::KeyFn};
 
 pub(super) struct Context {
     pub(super) gate: Arc<Gate>,
-    pub(super) address: Option<IpAddr>,
+    pub(super) client: Option<Client>,
     pub(super) charges: SmallVec<[Charge; 1]>,
     /// That of the next layer out.
     pub(super) outer: Option<Arc<Context>>,
-    /// The rules whose receipts are gone. A charge may be settled only once.
-    taken: Mutex<Vec<usize>>,
+    /// Whether an inner layer of the same limiter refused the request, which undoes these charges.
+    pub(super) is_refused_within: AtomicBool,
+    pub(super) has_adopted: AtomicBool,
+    receipts: Mutex<Receipts>,
+}
+
+#[derive(Default)]
+struct Receipts {
+    /// The places in `charges` whose receipts are gone. A charge may be settled only once.
+    taken: Vec<usize>,
+    /// What guards inside this layer have charged.
+    adopted: Vec<Charge>,
 }
 
 impl Context {
@@ -27,16 +34,18 @@ impl Context {
     #[inline]
     pub(super) fn new(gate: &Arc<Gate>, request: &Parts) -> Self {
         let outer = Self::of(request).cloned();
-        let address = match &outer {
-            Some(outer) if !gate.has_own_proxies(&outer.gate) => outer.address,
-            _ => gate.proxies.client_address(request),
+        let client = match &outer {
+            Some(outer) if !gate.has_own_proxies(&outer.gate) => outer.client,
+            _ => gate.proxies.client(request),
         };
         Self {
             gate: gate.clone(),
-            address,
+            client,
             charges: SmallVec::new(),
             outer,
-            taken: Mutex::default(),
+            is_refused_within: false.into(),
+            has_adopted: false.into(),
+            receipts: Mutex::default(),
         }
     }
 
@@ -64,15 +73,12 @@ impl Context {
         self.kin().find_map(|context| context.gate.key.as_ref())
     }
 
-    /// What an outer layer decided under `rule` for the key that this one would use.
-    pub(super) fn earlier_decision(&self, rule: usize) -> Option<Decision> {
-        let engine = &self.gate.limiter.0;
-        let key_of = |context: &Self| context.key_fn().map(|key| Arc::as_ptr(key).cast::<()>());
+    /// What outer layers on the same limiter have charged under `rule`.
+    pub(super) fn outer_charges(&self, rule: usize) -> impl Iterator<Item = &Charge> {
         self.kin()
             .skip(1)
-            .filter(|outer| engine.policy(rule).key.is_some() || key_of(outer) == key_of(self))
-            .find_map(|outer| outer.charges.iter().find(|charge| charge.rule == rule))
-            .map(|charge| engine.decision(charge))
+            .flat_map(|outer| &outer.charges)
+            .filter(move |charge| charge.rule == rule)
     }
 
     #[inline]
@@ -80,13 +86,26 @@ impl Context {
         self.charges.iter().map(|charge| self.gate.limiter.0.decision(charge))
     }
 
-    /// The receipt of one of this layer's charges, the first time that it is asked for.
-    pub(super) fn take_receipt(&self, charge: &Charge) -> Option<Receipt> {
-        let mut taken = self.taken.lock().unwrap_or_else(PoisonError::into_inner);
-        if taken.contains(&charge.rule) {
-            return None;
-        }
-        taken.push(charge.rule);
-        Some(Receipt { limiter: self.gate.limiter.clone(), charge: charge.clone() })
+    /// Takes on a guard's charge, so that it is refunded or settled like this layer's own.
+    #[cfg(feature = "axum")]
+    pub(super) fn adopt(&self, charge: Charge) {
+        self.receipts.lock().unwrap_or_else(PoisonError::into_inner).adopted.push(charge);
+        self.has_adopted.store(true, std::sync::atomic::Ordering::Release);
+    }
+
+    /// Up to `most` receipts of the charges that are `wanted` and were not taken before.
+    pub(super) fn take_receipts(
+        &self,
+        wanted: impl Fn(&Charge) -> bool,
+        most: usize,
+    ) -> Vec<Receipt> {
+        let mut receipts = self.receipts.lock().unwrap_or_else(PoisonError::into_inner);
+        let Receipts { taken, adopted } = &mut *receipts;
+        let is_due = |place: &usize| !taken.contains(place) && wanted(&self.charges[*place]);
+        let own: Vec<usize> = (0..self.charges.len()).filter(is_due).take(most).collect();
+        taken.extend(&own);
+        let own = own.into_iter().map(|place| self.charges[place].clone());
+        let charges = own.chain(adopted.extract_if(.., |charge| wanted(charge))).take(most);
+        charges.map(|charge| Receipt { limiter: self.gate.limiter.clone(), charge }).collect()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, time::Duration};
 
-use futures_util::future::{join, join_all, ready};
+use futures_util::future::{Either, FutureExt, join, join_all, ready};
 use http::request::Parts;
 use smallvec::SmallVec;
 use tidegate_core::{BoxFuture, Key, Quota, ToKey};
@@ -11,12 +11,12 @@ use super::{context::Context, gate::Gate};
 use crate::{
     Error,
     limiter::Charge,
-    rules::{Cost, KeyPart, Plan},
+    rules::{Cost, KeyPart, Plan, Policy},
     runtime,
 };
 
-/// A plan look-up that takes longer has failed.
-const LONGEST_PLAN_LOOKUP: Duration = Duration::from_secs(1);
+/// A look-up that takes longer has failed.
+const LONGEST_LOOKUP: Duration = Duration::from_secs(1);
 
 /// What the charge at `place` is still waiting for.
 pub(super) struct Lookup {
@@ -62,9 +62,9 @@ impl<'a> Draft<'a> {
     /// Adds `rule`, unless it exempts the request or an outer layer has applied it.
     pub(super) fn add(&mut self, rule: usize, route: Option<&str>) -> Result<(), Error> {
         let policy = self.gate.limiter.0.policy(rule);
-        if (self.context.outer.is_some() && self.context.earlier_decision(rule).is_some())
+        if (policy.key.is_some() && self.context.outer_charges(rule).next().is_some())
             || policy.exempts_route(self.request)
-            || policy.exempts_client(self.request, self.context.address)
+            || self.is_client_exempt(policy)
         {
             return Ok(());
         }
@@ -72,7 +72,21 @@ impl<'a> Draft<'a> {
             Cost::Fixed(cost) => *cost,
             Cost::PerRequest(cost_of) => cost_of(self.request),
         };
-        self.add_at_cost(rule, cost, route)
+        let place = self.context.charges.len();
+        self.add_at_cost(rule, cost, route)?;
+        // Two layers with different key closures may still arrive at one key.
+        if let (Some(_), Some(own)) = (&self.context.outer, self.context.charges.get(place))
+            && self.context.outer_charges(rule).any(|outer| outer.key == own.key)
+        {
+            self.context.charges.pop();
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn is_client_exempt(&self, policy: &Policy) -> bool {
+        let known = self.context.client.filter(|client| client.is_known);
+        policy.exempts_client(self.request, known.map(|client| client.address))
     }
 
     /// Adds `rule` for the caller of the status route, whose path and cost are not those of the
@@ -80,7 +94,7 @@ impl<'a> Draft<'a> {
     #[cfg(feature = "axum")]
     pub(super) fn add_for_status(&mut self, rule: usize) -> Result<(), Error> {
         let policy = self.gate.limiter.0.policy(rule);
-        if policy.exempts_client(self.request, self.context.address) {
+        if self.is_client_exempt(policy) {
             return Ok(());
         }
         self.add_at_cost(rule, if let Cost::Fixed(cost) = policy.cost { cost } else { 1 }, None)
@@ -89,7 +103,8 @@ impl<'a> Draft<'a> {
     #[inline]
     fn add_at_cost(&mut self, rule: usize, cost: u32, route: Option<&str>) -> Result<(), Error> {
         let Self { gate, context, request, lookups } = self;
-        let (engine, address, place) = (&gate.limiter.0, context.address, context.charges.len());
+        let (engine, address, place) =
+            (&gate.limiter.0, context.client.map(|client| client.address), context.charges.len());
         let policy = engine.policy(rule);
         let layers_key = if policy.key.is_none() {
             context.key_fn().and_then(|key_of| key_of(request))
@@ -130,7 +145,7 @@ impl Context {
     pub(super) async fn finish(&mut self, lookups: Vec<Lookup>) -> Result<(), Error> {
         let wait = |Lookup { place, key, plan }| async move {
             let key = async { Some(key?.await) };
-            let plan = async { runtime::within(LONGEST_PLAN_LOOKUP, plan?).await? };
+            let plan = async { runtime::within(LONGEST_LOOKUP, plan?).await? };
             (place, join(key, plan).await)
         };
         for (place, (key, plan)) in join_all(lookups.into_iter().map(wait)).await.into_iter().rev()
@@ -186,8 +201,10 @@ fn look_up_key(
     address: Option<IpAddr>,
 ) -> BoxFuture<'static, Option<Key>> {
     let found = join_all(parts.iter().map(|part| match part {
-        KeyPart::Later(key_of) => key_of(request),
-        _ => Box::pin(ready(find(part, request, route))),
+        KeyPart::Later(key_of) => {
+            Either::Left(runtime::within(LONGEST_LOOKUP, key_of(request)).map(Option::flatten))
+        }
+        _ => Either::Right(ready(find(part, request, route))),
     }));
     Box::pin(async move {
         let mut key = Key::default();

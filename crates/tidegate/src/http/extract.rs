@@ -9,7 +9,7 @@ use axum::{
 use http::request::Parts;
 use tidegate_core::{ConfigError, ToKey};
 
-use super::{Caller, context::Context, draft::Draft, gate::Gate, report::mark_reported};
+use super::{Caller, context::Context, draft::Draft, report::mark_reported};
 use crate::{Decision, Error, Receipt};
 
 fn context<'a>(request: &'a Parts, extractor: &str) -> Result<&'a Arc<Context>, Error> {
@@ -61,7 +61,7 @@ impl<S: Sync> FromRequestParts<S> for ClientIp {
 
     async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, Error> {
         let context = context(request, "ClientIp")?;
-        context.address.map(Self).ok_or_else(|| context.gate.no_address())
+        context.client.map(|client| Self(client.address)).ok_or_else(|| context.gate.no_address())
     }
 }
 
@@ -75,7 +75,7 @@ impl Receipts {
     pub fn take(&self, rule: &str) -> Option<Receipt> {
         self.0.chain().find_map(|context| {
             let rule = context.gate.limiter.0.find(rule).ok()?;
-            context.take_receipt(context.charges.iter().find(|charge| charge.rule == rule)?)
+            context.take_receipts(|charge| charge.rule == rule, 1).pop()
         })
     }
 }
@@ -105,12 +105,12 @@ impl<S: Sync> FromRequestParts<S> for Receipts {
 /// }
 /// ```
 pub struct Guard {
-    gate: Arc<Gate>,
+    outer: Arc<Context>,
     request: Parts,
 }
 
 impl Guard {
-    /// Applies `rule` to this request as a layer would, with its key, plan and cost. It is not
+    /// Applies `rule` to this request as a layer would, with its key, plan, cost and refunds. It is not
     /// charged again if a layer has charged it. `None` means that the rule exempts the request.
     pub async fn check(&self, rule: &str) -> Result<Option<Decision>, Error> {
         self.apply(rule).await.map_err(|error| self.addressed(error))
@@ -123,22 +123,28 @@ impl Guard {
         key: impl ToKey,
         cost: u32,
     ) -> Result<Decision, Error> {
-        let query = self.gate.limiter.query(rule, key).cost(cost);
+        let query = self.outer.gate.limiter.query(rule, key).cost(cost);
         query.limit().await.map_err(|error| self.addressed(error))
     }
 
     async fn apply(&self, rule: &str) -> Result<Option<Decision>, Error> {
-        let rule = self.gate.limiter.0.find(rule)?;
-        let mut context = Context::new(&self.gate, &self.request);
-        let mut draft = Draft::new(&self.gate, &mut context, &self.request);
+        let engine = &self.outer.gate.limiter.0;
+        let rule = engine.find(rule)?;
+        let mut context = Context::new(&self.outer.gate, &self.request);
+        let mut draft = Draft::new(&self.outer.gate, &mut context, &self.request);
         draft.add(rule, None)?;
         let lookups = draft.lookups;
         context.admit(lookups).await?;
-        Ok(context.own_decisions().next().or_else(|| context.earlier_decision(rule)))
+        let Some(charge) = context.charges.pop() else {
+            return Ok(context.outer_charges(rule).next().map(|charge| engine.decision(charge)));
+        };
+        let decision = engine.decision(&charge);
+        self.outer.adopt(charge);
+        Ok(Some(decision))
     }
 
     fn addressed(&self, error: Error) -> Error {
-        error.for_caller(Caller::of(&self.request.headers))
+        error.for_caller(Caller::of(&self.request))
     }
 }
 
@@ -146,7 +152,7 @@ impl<S: Sync> FromRequestParts<S> for Guard {
     type Rejection = Error;
 
     async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, Error> {
-        Ok(Self { gate: context(request, "Guard")?.gate.clone(), request: request.clone() })
+        Ok(Self { outer: context(request, "Guard")?.clone(), request: request.clone() })
     }
 }
 

@@ -34,7 +34,7 @@ pin_project! {
     #[project = StateProjection]
     enum State<S, In> where S: Service<Request<In>> {
         Deciding {
-            admitted: BoxFuture<'static, Result<Arc<Context>, Error>>,
+            admitted: BoxFuture<'static, (Result<(), Error>, Arc<Context>)>,
             held: Option<Box<(S, Parts, In)>>,
         },
         Refused { error: Option<Error>, is_nested: bool },
@@ -51,10 +51,6 @@ pin_project! {
     }
 }
 
-fn unshared(context: &mut Arc<Context>) -> &mut Context {
-    Arc::get_mut(context).expect("a context is shared only once its request is admitted")
-}
-
 impl<S: Service<Request<In>>, In> ResponseFuture<S, In> {
     #[inline]
     pub(super) fn start(gate: &Arc<Gate>, service: &mut S, request: Request<In>) -> Self
@@ -62,34 +58,29 @@ impl<S: Service<Request<In>>, In> ResponseFuture<S, In> {
         S: Clone,
     {
         let (head, body) = request.into_parts();
-        let mut shared = Arc::new(Context::new(gate, &head));
-        let context = unshared(&mut shared);
-        let mut draft = Draft::new(gate, context, &head);
+        let mut context = Context::new(gate, &head);
+        let mut draft = Draft::new(gate, &mut context, &head);
         let (drafted, lookups) = (draft.add_matching(), draft.lookups);
         if drafted.is_ok() && !(lookups.is_empty() && context.is_local()) {
             // The service that was polled ready goes with the request.
             let ready = std::mem::replace(service, service.clone());
-            return Self::deciding(shared, lookups, Box::new((ready, head, body)));
+            return Self::deciding(context, lookups, Box::new((ready, head, body)));
         }
         match drafted.and_then(|()| context.admit_now()) {
-            Ok(()) => Self::running(shared, service, head, body),
-            Err(error) => Self::refused(error, &head),
+            Ok(()) => Self::running(Arc::new(context), service, head, body),
+            Err(error) => Self::refused(error, &context, &head),
         }
     }
 
-    fn deciding(
-        mut context: Arc<Context>,
-        lookups: Vec<Lookup>,
-        held: Box<(S, Parts, In)>,
-    ) -> Self {
-        let admitted =
-            Box::pin(async move { unshared(&mut context).admit(lookups).await.map(|()| context) });
+    fn deciding(mut context: Context, lookups: Vec<Lookup>, held: Box<(S, Parts, In)>) -> Self {
+        let admitted = Box::pin(async move { (context.admit(lookups).await, Arc::new(context)) });
         Self { state: State::Deciding { admitted, held: Some(held) } }
     }
 
-    fn refused(error: Error, request: &Parts) -> Self {
-        let error = Some(error.for_caller(Caller::of(&request.headers)));
-        Self { state: State::Refused { error, is_nested: Context::of(request).is_some() } }
+    fn refused(error: Error, context: &Context, request: &Parts) -> Self {
+        context.undo_outer_charges();
+        let error = Some(error.for_caller(Caller::of(request)));
+        Self { state: State::Refused { error, is_nested: context.outer.is_some() } }
     }
 
     #[inline(always)]
@@ -141,11 +132,11 @@ where
                     return Poll::Ready(Ok(response));
                 }
                 StateProjection::Deciding { admitted, held } => {
-                    let admitted = ready!(admitted.poll_unpin(task));
+                    let (admitted, context) = ready!(admitted.poll_unpin(task));
                     let (mut service, head, body) = *held.take().expect(ENDED);
                     match admitted {
-                        Ok(context) => Self::running(context, &mut service, head, body),
-                        Err(error) => Self::refused(error, &head),
+                        Ok(()) => Self::running(context, &mut service, head, body),
+                        Err(error) => Self::refused(error, &context, &head),
                     }
                 }
                 StateProjection::Refunding { refunded, response, context } => {

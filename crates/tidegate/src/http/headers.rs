@@ -5,7 +5,7 @@ use http::{
     HeaderMap, HeaderName, HeaderValue,
     header::{CACHE_CONTROL, RETRY_AFTER},
 };
-use tidegate_core::Micros;
+use tidegate_core::{Micros, Outcome, Quota};
 
 use super::{HeaderStyle, Style};
 use crate::{Decision, decision::whole_seconds};
@@ -39,7 +39,7 @@ static SMALL_NUMBERS: &str = {
 #[inline]
 fn number(value: u64) -> HeaderValue {
     if value >= 10_000 {
-        return text(&[itoa::Buffer::new().format(value)]);
+        return HeaderValue::from_str(itoa::Buffer::new().format(value)).expect("digits are text");
     }
     let (end, length) = (4 * value as usize + 4, value.checked_ilog10().unwrap_or(0) as usize + 1);
     HeaderValue::from_static(&SMALL_NUMBERS[end - length..end])
@@ -60,12 +60,21 @@ fn item(rule: &str, (first, a): (&str, u64), (second, b): (&str, u64)) -> Header
 }
 
 /// Writes `decision` in each of `style`'s families, replacing what is there.
-#[inline]
 pub(crate) fn write_headers(decision: &Decision, style: &Style, headers: &mut HeaderMap) {
-    if !decision.has_headers() {
-        return;
+    if decision.has_headers() {
+        write_outcome(decision.rule(), &decision.quota, &decision.outcome, style, headers);
     }
-    let Decision { outcome, quota, .. } = decision;
+}
+
+/// [`write_headers`] from the parts of a decision, which are cheaper to borrow than to put together.
+#[inline]
+pub(super) fn write_outcome(
+    rule: &str,
+    quota: &Quota,
+    outcome: &Outcome,
+    style: &Style,
+    headers: &mut HeaderMap,
+) {
     let reset_epoch = outcome.reset_micros().div_ceil(1_000_000);
     let reset_delay = (outcome.reset_micros() - outcome.now_micros()).div_ceil(1_000_000);
     // A map that is at its largest size already gets no headers rather than a panic.
@@ -78,13 +87,13 @@ pub(crate) fn write_headers(decision: &Decision, style: &Style, headers: &mut He
             HeaderStyle::IetfDraft6 => ([LIMIT, REMAINING, RESET], reset_delay),
             HeaderStyle::RateLimitEpoch => ([LIMIT, REMAINING, RESET], reset_epoch),
             HeaderStyle::Ietf => {
-                // `Retry-After` must not be earlier than `t`.
-                let more_in = if outcome.is_allowed() {
+                // `t` is the time until more quota, and `Retry-After` must not be earlier.
+                let more_in = if outcome.is_allowed() && outcome.remaining() > 0 {
                     reset_delay
                 } else {
                     whole_seconds(outcome.wait_micros())
                 };
-                let (rule, window) = (decision.rule(), whole_seconds(quota.window_micros()));
+                let window = whole_seconds(quota.window_micros());
                 headers.insert(POLICY, item(rule, ("q=", quota.limit().into()), (";w=", window)));
                 headers.insert(
                     RATELIMIT,

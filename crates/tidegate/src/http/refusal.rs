@@ -7,8 +7,9 @@ use std::{
 
 use bytes::Bytes;
 use http::{
-    HeaderMap, HeaderValue, Response, StatusCode,
+    HeaderMap, HeaderValue, Method, Response, StatusCode,
     header::{ACCESS_CONTROL_EXPOSE_HEADERS, CONTENT_TYPE, ORIGIN},
+    request::Parts,
 };
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde::Serialize;
@@ -33,11 +34,14 @@ pub(crate) struct Caller {
 }
 
 impl Caller {
-    pub(super) fn of(request: &HeaderMap) -> Self {
-        let is_grpc = |value: &&HeaderValue| value.as_bytes().starts_with(b"application/grpc");
+    pub(super) fn of(request: &Parts) -> Self {
+        let Parts { method, headers, .. } = request;
+        let is_grpc = |value: &&HeaderValue| {
+            method == Method::POST && value.as_bytes().starts_with(b"application/grpc")
+        };
         Self {
-            grpc: request.get(CONTENT_TYPE).filter(is_grpc).cloned(),
-            is_browser: request.contains_key(ORIGIN),
+            grpc: headers.get(CONTENT_TYPE).filter(is_grpc).cloned(),
+            is_browser: headers.contains_key(ORIGIN),
         }
     }
 }

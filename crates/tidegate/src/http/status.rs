@@ -15,7 +15,13 @@ use http::{
 use serde_json::json;
 use tidegate_core::{ConfigError, Op, Reading};
 
-use super::{RateLimitLayer, context::Context, draft::Draft, gate::Gate, report::refund};
+use super::{
+    RateLimitLayer,
+    context::Context,
+    draft::Draft,
+    gate::Gate,
+    report::{mark_reported, refund},
+};
 use crate::{Decision, Error, limiter::Charge, rules::KeyPart};
 
 impl RateLimitLayer {
@@ -75,7 +81,11 @@ async fn respond(gate: &Arc<Gate>, listed: &[usize], request: Parts) -> Response
         return answer(StatusCode::NOT_FOUND, json!({ "error": "No such rule" }));
     };
     match standing(gate, rule, listed, request).await {
-        Ok(decision) => answer(StatusCode::OK, json!(decision)),
+        Ok(decision) => {
+            let mut response = answer(StatusCode::OK, json!(decision));
+            mark_reported(Some(decision), true, response.extensions_mut());
+            response
+        }
         Err(error) => error.into_response(),
     }
 }
@@ -88,11 +98,17 @@ async fn standing(
 ) -> Result<Decision, Error> {
     let (engine, mut context) = (&gate.limiter.0, Context::new(gate, &request));
     // Mounted under the layer, asking must still not spend what it asks about.
-    let charged =
-        context.kin().flat_map(|outer| outer.charges.iter().map(move |charge| (outer, charge)));
-    let charged = charged.filter(|(_, charge)| listed.contains(&charge.rule));
-    let receipts = charged.filter_map(|(outer, charge)| outer.take_receipt(charge)).collect();
-    refund(receipts).await;
+    let is_listed = |charge: &Charge| listed.contains(&charge.rule);
+    refund(context.kin().flat_map(|outer| outer.take_receipts(is_listed, usize::MAX)).collect())
+        .await;
+    if let Some(strict) =
+        context.kin().flat_map(|outer| &outer.charges).find(|charge| charge.ask.block_for > 0)
+    {
+        let reason = "asking could start this rule's penalty; add the status route after `.layer(…)`, or exempt it";
+        return Err(ConfigError::new("status_route", reason)
+            .in_rule(&engine.policy(strict.rule).name)
+            .into());
+    }
 
     let mut draft = Draft::new(gate, &mut context, &request);
     draft.add_for_status(rule)?;

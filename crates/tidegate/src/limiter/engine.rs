@@ -147,6 +147,11 @@ impl Engine {
         Entry { table, id, ask: charge.ask }
     }
 
+    /// Tells those who wait on this counter that quota has come back.
+    pub(super) fn nudge_waiters(&self, charge: &Charge) {
+        self.waiters.nudge(self.place(charge).1);
+    }
+
     /// Runs `op` in this process's memory.
     #[inline]
     pub(crate) fn run_local(&self, op: Op, charges: &mut [Charge]) -> Result<(), Error> {

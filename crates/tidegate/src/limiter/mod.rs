@@ -49,6 +49,8 @@ impl Limiter {
     }
 
     /// A layer that applies this one rule to all that it wraps, whatever the rule's routes.
+    ///
+    /// On one Axum route use `route_layer`, which leaves requests with another method uncounted.
     pub fn layer(&self, rule: &str) -> Result<RateLimitLayer, Error> {
         Ok(RateLimitLayer::for_rule(self.clone(), self.0.find(rule)?))
     }

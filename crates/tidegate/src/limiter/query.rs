@@ -102,8 +102,12 @@ impl<'a> Query<'a> {
             limiter.charge(&mut charge).await?;
             return Ok(engine.decision(&charge));
         }
-        let line =
-            WaitLine { id: engine.entry(&charge).id, ask: charge.ask, longest: self.longest_wait };
+        let line = WaitLine {
+            id: engine.entry(&charge).id,
+            ask: charge.ask,
+            longest: self.longest_wait,
+            is_remote: !engine.is_local(),
+        };
         let attempt = |op: Op, ask: Ask| limiter.attempt(op, Charge { ask, ..charge.clone() });
         let waited = engine.waiters.wait(&engine.time, line, attempt).await;
         let passed = waited.map_err(|error| error.in_rule(engine.policy(charge.rule)))?;
@@ -121,6 +125,7 @@ impl<'a> Query<'a> {
         for quota in limiter.0.quotas_to_reset(charge.rule, charge.ask.quota) {
             charge.ask.quota = quota;
             limiter.run_one(Op::Reset, &mut charge).await?;
+            limiter.0.nudge_waiters(&charge);
             found |= charge.reading.ok;
         }
         Ok(found)

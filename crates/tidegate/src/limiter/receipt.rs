@@ -22,7 +22,8 @@ impl Receipt {
     }
 
     /// Gives the charge back: to the window that was charged, or to a bucket less what has
-    /// drained since.
+    /// drained since. After a reset of the key, that window holds only later charges, and the
+    /// refund comes off those.
     pub async fn refund(self) -> Result<(), Error> {
         self.settle(0).await
     }
@@ -49,9 +50,11 @@ impl Receipt {
         let op = Op::Settle { charged: charge.ask.cost, stamp: charge.reading.stamp(&quota) };
         charge.ask = Ask { shadow: charge.ask.shadow, ..Ask::new(quota, actual) };
         match charge.source {
-            Source::Store => limiter.run_one(op, charge).await,
-            _ => limiter.0.run_local(op, std::slice::from_mut(charge)),
+            Source::Store => limiter.run_one(op, charge).await?,
+            _ => limiter.0.run_local(op, std::slice::from_mut(charge))?,
         }
+        limiter.0.nudge_waiters(charge);
+        Ok(())
     }
 }
 

@@ -37,7 +37,10 @@ pub(super) struct Host {
 struct State {
     /// How many more calls surely fit, or `None` for a host that tells of no limit.
     budget: Option<u64>,
+    /// From `Retry-After`.
     hold_until: Micros,
+    /// From a reset header. A bucket's is its full refill, so there may be room much sooner.
+    reset_at: Micros,
     last_sent_at: Micros,
     sent: u64,
     finished: u64,
@@ -83,7 +86,9 @@ impl Host {
                 }
                 let is_scouting = state.budget == Some(0) && state.sent > state.finished;
                 let scouted_at = if is_scouting { state.last_sent_at + SCOUT_PATIENCE } else { 0 };
-                (now, state.hold_until.max(scouted_at))
+                // Rather than fail on a distant reset, send one call: its 429 gives the true wait.
+                let reset_at = if state.reset_at > give_up_at { 0 } else { state.reset_at };
+                (now, state.hold_until.max(reset_at).max(scouted_at))
             };
             if ready_at <= now {
                 return Ok(());
@@ -123,8 +128,11 @@ impl Ticket {
             .quota
             .filter(|(left, _)| *left == 0)
             .map(|(_, wait)| wait.unwrap_or(UNKNOWN_RESET));
-        if let Some(wait) = advice.retry_after.or(empty_for) {
-            state.hold_until = state.hold_until.max(now + wait.min(LONGEST_HOLD));
+        let after = |wait: Micros| now + wait.min(LONGEST_HOLD);
+        if let Some(wait) = advice.retry_after {
+            (state.hold_until, state.reset_at) = (state.hold_until.max(after(wait)), 0);
+        } else if let Some(wait) = empty_for {
+            state.reset_at = state.reset_at.max(after(wait));
         }
     }
 }

@@ -59,13 +59,14 @@ struct Settings {
 }
 
 impl PacingLayer {
-    /// A layer with no rule of its own, 5 tries and a longest wait of one minute.
+    /// A layer with no rule of its own, 5 tries and a longest wait of 90 s, which outlasts a
+    /// limit by the minute.
     pub fn new() -> Self {
         let (time, hosts) = (TimeSource::system(), Arc::default());
         let settings = Settings {
             rule: None,
             max_tries: 5,
-            longest_wait: Duration::from_secs(60),
+            longest_wait: Duration::from_secs(90),
             time,
             hosts,
         };

@@ -8,9 +8,7 @@ use std::{
     time::Duration,
 };
 
-use tidegate_core::{
-    Ask, Call, Item, Key, Op, Quota, Readings, Store, StoreError, StoreErrorKind, micros,
-};
+use tidegate_core::{Call, Readings, Store, StoreError, StoreErrorKind, micros};
 
 use crate::{
     runtime::{self, Instant},
@@ -63,7 +61,7 @@ impl GuardedStore {
         }
         let answer = self.attempt(call).await;
         if let Err(error) = &answer
-            && error.kind() != StoreErrorKind::Key
+            && !matches!(error.kind(), StoreErrorKind::Key | StoreErrorKind::Overloaded)
         {
             self.failed(error);
         }
@@ -78,15 +76,7 @@ impl GuardedStore {
                 Err(StoreError::new(StoreErrorKind::Unavailable, message))
             }
             Some(answer) => answer,
-            None if call.is_backlogged() => {
-                let message =
-                    format!("too many calls were ahead for an answer in {:?}", self.deadline);
-                Err(StoreError::new(StoreErrorKind::Overloaded, message))
-            }
-            None => Err(StoreError::new(
-                StoreErrorKind::Timeout,
-                format!("no answer in {:?}", self.deadline),
-            )),
+            None => Err(call.missed(self.deadline)),
         };
         self.telemetry.called(started, answer.is_err());
         if answer.is_ok() {
@@ -129,11 +119,7 @@ impl GuardedStore {
         if outage.is_some() {
             return;
         }
-        let kind = match error.kind() {
-            StoreErrorKind::Overloaded => StoreErrorKind::Timeout,
-            kind => kind,
-        };
-        let cause = StoreError::new(kind, format!("the breaker is open after: {error}"));
+        let cause = StoreError::new(error.kind(), format!("the breaker is open after: {error}"));
         *outage = Some(Outage { cause, last_trial: Instant::now(), prober: self.start_probing() });
         self.is_open.store(true, Relaxed);
         self.telemetry.breaker_moved(true);
@@ -177,13 +163,8 @@ impl GuardedStore {
         prober
     }
 
-    /// A real charge, since a store that is full or read-only still answers reads. Its key varies,
-    /// so that one dead shard cannot hold the breaker open.
+    /// The key varies, so that one dead shard cannot hold the breaker open.
     async fn probe(&self) {
-        let Ok(quota) = Quota::token_bucket(1, Duration::from_secs(1)) else { return };
-        // No rule can have an empty name.
-        let item =
-            Item { rule: "".into(), key: Key::new(self.age()).digest(), ask: Ask::new(quota, 1) };
-        let _ = self.attempt(&Call::new(Op::Charge, [item], None, self.deadline)).await;
+        let _ = self.attempt(&Call::probe(self.age(), self.deadline)).await;
     }
 }

@@ -108,10 +108,18 @@ impl Refusals {
             (Op::Peek, _) | (Op::Charge, None) => {}
             (Op::Charge, Some(readings)) => self.learn_charge(call, &asked, readings),
             (Op::Settle { .. } | Op::Reset, _) => {
-                for &(counter, _) in &asked.counters {
+                for (item, &(counter, _)) in call.items.iter().zip(&asked.counters) {
                     let mut shard = self.shard(counter);
                     shard.generation += 1;
-                    shard.by_counter.remove(&counter);
+                    if matches!(call.op, Op::Settle { charged, .. } if charged < item.ask.cost) {
+                        // The wait has grown: the refusal is out of date, but still binds.
+                        shard
+                            .by_counter
+                            .entry(counter)
+                            .and_modify(|refusal| refusal.fresh_until = 0);
+                    } else {
+                        shard.by_counter.remove(&counter);
+                    }
                 }
             }
         }

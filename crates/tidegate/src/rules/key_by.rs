@@ -26,7 +26,8 @@ pub(crate) enum KeyPart {
 /// How a rule finds the key of a request. A part that is missing becomes the client's address.
 ///
 /// **A client that can invent its key has no limit.** Key by a header only behind
-/// authentication, or put an address rule beside that rule.
+/// authentication, or put an address rule beside that rule. Never key by `authorization` itself:
+/// one token has many spellings. Have authentication insert an [`Identity`].
 ///
 /// ```
 /// use tidegate::{KeyBy, Rule};
@@ -80,7 +81,8 @@ impl KeyBy {
         Self::part(KeyPart::Now(key_fn(key_of)))
     }
 
-    /// What a look-up returns. The closure copies what the future needs from the request.
+    /// What a look-up returns. The closure copies what the future needs from the request. One
+    /// that takes over a second counts as missing.
     pub fn with_async<K: ToKey, Lookup>(
         key_of: impl Fn(&Parts) -> Lookup + Send + Sync + 'static,
     ) -> Self

@@ -77,7 +77,11 @@ impl Policy {
         let mut refund_when = rule.refund_when.clone();
         for status in &rule.refund_statuses {
             let statuses = statuses(status)?;
-            refund_when.push(Arc::new(move |head| statuses.contains(&head.status.as_u16())));
+            refund_when.push(Arc::new(move |head| {
+                // A gRPC call that failed is an HTTP 200 too.
+                let has_failed = head.headers.get("grpc-status").is_some_and(|code| code != "0");
+                statuses.contains(&head.status.as_u16()) && !has_failed
+            }));
         }
         Ok(Self {
             name: name.into(),

@@ -214,6 +214,7 @@ impl Rule {
     }
 
     /// Gives the charge back after a response with this status (`"304"`) or class (`"2xx"`).
+    /// A gRPC call that fails before it sends a message is never refunded.
     pub fn refund_status(mut self, status: impl Into<String>) -> Self {
         self.refund_statuses.push(status.into());
         self

@@ -1,0 +1,168 @@
+//! The lines in which the waiters of each key stand.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    future::poll_fn,
+    sync::{
+        Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicUsize, Ordering},
+    },
+    task::{Poll, Waker},
+};
+
+/// The lines of waiters of one limiter.
+#[derive(Debug, Default)]
+pub struct Waiters {
+    lines: Mutex<HashMap<u64, Line>>,
+    /// Spares refunds the lock while nobody waits.
+    count: AtomicUsize,
+}
+
+#[derive(Debug, Default)]
+struct Line {
+    waiting: BTreeMap<u64, Waiter>,
+    next_ticket: u64,
+    total_cost: u64,
+    /// The cost of all who have passed or given up.
+    cost_left: u64,
+    /// Tickets below this have had their chance to go ahead together.
+    released_until: u64,
+    released_cost: u64,
+    /// Whether quota has come back since the head last asked.
+    is_nudged: bool,
+}
+
+#[derive(Debug)]
+struct Waiter {
+    cost: u32,
+    waker: Option<Waker>,
+    /// Whether it may ask without being at the head.
+    is_released: bool,
+}
+
+impl Line {
+    fn head_waker(&mut self) -> Option<Waker> {
+        self.waiting.values_mut().next()?.waker.take()
+    }
+}
+
+impl Waiters {
+    /// Makes the head of a line ask again at once, after a refund or a reset.
+    pub fn nudge(&self, id: u64) {
+        if self.count.load(Ordering::SeqCst) == 0 {
+            return;
+        }
+        let waker = self.lines().get_mut(&id).and_then(|line| {
+            line.is_nudged = true;
+            line.head_waker()
+        });
+        waker.into_iter().for_each(Waker::wake);
+    }
+
+    /// Takes the last place in a line.
+    pub(crate) fn join(&self, id: u64, cost: u32) -> Place<'_> {
+        self.count.fetch_add(1, Ordering::SeqCst);
+        let mut lines = self.lines();
+        let line = lines.entry(id).or_default();
+        let (ticket, passes_after) = (line.next_ticket, line.cost_left + line.total_cost);
+        line.next_ticket += 1;
+        line.total_cost += u64::from(cost);
+        line.waiting.insert(ticket, Waiter { cost, waker: None, is_released: false });
+        Place { waiters: self, id, ticket, passes_after }
+    }
+
+    /// Lets as many of the next waiters ask at once as `room` has space for.
+    pub(crate) fn release(&self, id: u64, room: u32) {
+        let mut wakers = Vec::new();
+        if let Some(line) = self.lines().get_mut(&id) {
+            for (ticket, waiter) in line.waiting.range_mut(line.released_until..) {
+                if line.released_cost + u64::from(waiter.cost) > room.into() {
+                    break;
+                }
+                (waiter.is_released, line.released_until) = (true, ticket + 1);
+                line.released_cost += u64::from(waiter.cost);
+                wakers.extend(waiter.waker.take());
+            }
+        }
+        wakers.into_iter().for_each(Waker::wake);
+    }
+
+    fn lines(&self) -> MutexGuard<'_, HashMap<u64, Line>> {
+        self.lines.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A place in a line, given up on drop.
+pub(crate) struct Place<'a> {
+    waiters: &'a Waiters,
+    id: u64,
+    ticket: u64,
+    /// The line's `cost_left` once all who were ahead have gone.
+    passes_after: u64,
+}
+
+impl Place<'_> {
+    fn with_line<T>(&self, look: impl FnOnce(&mut Line) -> T) -> T {
+        look(self.waiters.lines().get_mut(&self.id).expect("a line lasts as long as its places"))
+    }
+
+    /// At most what those ahead will still spend.
+    pub(crate) fn cost_ahead(&self) -> u64 {
+        self.with_line(|line| self.passes_after.saturating_sub(line.cost_left))
+    }
+
+    fn until(&self, is_due: impl Fn(&mut Line, bool) -> bool) -> impl Future<Output = ()> {
+        poll_fn(move |context| {
+            self.with_line(|line| {
+                if is_due(line, line.waiting.keys().next() == Some(&self.ticket)) {
+                    return Poll::Ready(());
+                }
+                line.waiting
+                    .entry(self.ticket)
+                    .and_modify(|own| own.waker = Some(context.waker().clone()));
+                Poll::Pending
+            })
+        })
+    }
+
+    /// Ends when this waiter may ask.
+    pub(crate) fn turn(&self) -> impl Future<Output = ()> {
+        self.until(|line, is_head| {
+            line.is_nudged &= !is_head;
+            is_head || line.waiting[&self.ticket].is_released
+        })
+    }
+
+    /// Ends when this waiter is at the head and quota has come back.
+    pub(crate) fn nudged(&self) -> impl Future<Output = ()> {
+        self.until(|line, is_head| is_head && line.is_nudged)
+    }
+
+    /// After a refusal, asks again only from the head.
+    pub(crate) fn fall_back_in_line(&self) {
+        self.with_line(|line| {
+            if let Some(own) = line.waiting.get_mut(&self.ticket)
+                && std::mem::take(&mut own.is_released)
+            {
+                line.released_cost -= u64::from(own.cost);
+            }
+        });
+    }
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        self.fall_back_in_line();
+        self.waiters.count.fetch_sub(1, Ordering::SeqCst);
+        let mut lines = self.waiters.lines();
+        let Some(line) = lines.get_mut(&self.id) else { return };
+        let cost = line.waiting.remove(&self.ticket).map_or(0, |own| u64::from(own.cost));
+        (line.total_cost, line.cost_left) = (line.total_cost - cost, line.cost_left + cost);
+        let next = line.head_waker();
+        if line.waiting.is_empty() {
+            lines.remove(&self.id);
+        }
+        drop(lines);
+        next.into_iter().for_each(Waker::wake);
+    }
+}
