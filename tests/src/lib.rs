@@ -1,6 +1,8 @@
 //! The real servers that the tests and benchmarks run on. Each listens on a free loopback port
 //! and ends when it is dropped.
 
+#[cfg(doctest)]
+mod manual;
 mod process;
 mod redis_server;
 mod rest_front;

@@ -253,3 +253,13 @@ fn names_that_would_need_escaping_are_refused() {
         "message"
     );
 }
+
+#[test]
+fn the_rules_files_in_the_manual_are_valid() {
+    for page in
+        [include_str!("../../docs/rules.md"), include_str!("../../docs/keys-and-proxies.md")]
+    {
+        let (_, from_block) = page.split_once("```toml\n").unwrap();
+        Rules::from_toml(from_block.split_once("```").unwrap().0).unwrap();
+    }
+}

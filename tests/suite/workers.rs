@@ -155,6 +155,10 @@ async fn a_spent_limit_survives_eviction_and_a_crash_and_then_leaves_nothing() {
     assert_eq!(worker.stored_rows(), 2);
     sleep(Duration::from_secs(25).saturating_sub(started.elapsed())).await;
     tidegate_tests::wait_until("the alarms have emptied storage", || worker.stored_rows() == 0);
+    assert_eq!(
+        worker.get("/storage-calls").await,
+        json!({ "put": 0, "setAlarm": 0, "deleteAll": 2 })
+    );
 }
 
 #[tokio::test]

@@ -86,3 +86,33 @@ impl Ledger {
         self.0.values().map(|line| line.stored_until).max().unwrap_or(0)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use tidegate_core::{Ask, Key, Op, Quota};
+
+    use super::*;
+
+    /// What a release has stored must keep its meaning.
+    #[test]
+    fn all_of_a_clients_rules_share_one_row_of_format_1() {
+        let ask = Ask::new(Quota::fixed_window(1, "1m").unwrap(), 1);
+        let items =
+            ["a", "b"].map(|rule| Item { rule: rule.into(), key: Key::new(7).digest(), ask });
+        let call = Call::new(Op::Charge, items, None, Duration::ZERO);
+        let record =
+            [&[1][..], &60_000_000_u64.to_le_bytes(), &1_u64.to_le_bytes(), &[0; 8]].concat();
+        let line = |rule: &[u8]| {
+            [b"\x17fixed-window:60000000:", rule, b"\x80\x8e\xce\x1c\x19", &record].concat()
+        };
+        let row = [vec![1, 2], line(b"a"), line(b"b")].concat();
+
+        let mut ledger = Ledger::default();
+        assert!(ledger.run(&call, 5).1);
+        assert_eq!(ledger.checkpoint(), row);
+        let (readings, must_store) = Ledger::from_bytes(&row).unwrap().run(&call, 6);
+        assert!(readings.iter().all(|reading| !reading.ok) && !must_store);
+    }
+}

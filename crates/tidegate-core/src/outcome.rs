@@ -6,7 +6,6 @@ use crate::Micros;
 
 /// Whether a request passed, and where its key now stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[must_use = "a refused request is an `Outcome` too; look at `is_allowed`"]
 pub struct Outcome {
     pub(crate) limit: u32,
     pub(crate) remaining: u32,

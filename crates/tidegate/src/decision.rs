@@ -18,7 +18,6 @@ use crate::{limiter::Source, rules::Policy};
 /// It serializes as `{allowed, limit, remaining, reset, retryAfter}`, with `reset` in epoch
 /// milliseconds and `retryAfter` in seconds or null, both rounded up.
 #[derive(Clone)]
-#[must_use = "a refused request is a `Decision` too; look at `is_allowed`, or call `limit`"]
 pub struct Decision {
     pub(crate) policy: Arc<Policy>,
     pub(crate) quota: Quota,

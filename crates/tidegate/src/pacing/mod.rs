@@ -218,7 +218,7 @@ impl Settings {
             host.wait_for_room(&self.time, give_up_at).await?;
             if let Some((limiter, rule)) = &self.rule {
                 let left = Duration::from_micros(give_up_at.saturating_sub(self.time.now()));
-                let _admitted = limiter.query(rule, name).longest_wait(left).wait().await?;
+                limiter.query(rule, name).longest_wait(left).wait().await?;
                 // A response may have come in meanwhile.
                 host.wait_for_room(&self.time, give_up_at).await?;
             }
