@@ -127,7 +127,7 @@ async fn a_nested_router_matches_the_whole_path() {
 
 #[tokio::test]
 async fn a_rule_in_two_layers_is_charged_once_for_one_key() {
-    let limiter = Site::default().limiter(api(Rule::new(3, "1m")));
+    let limiter = Site::default().limiter(api(Rule::new(3, "1m").plan_async(|_| async { None })));
     let by_user = limiter.layer("api").unwrap().key(|_| Some("user"));
     let app = Router::new()
         .route("/same", get("ok").layer(limiter.layer("api").unwrap()))

@@ -39,7 +39,7 @@ impl IntoDuration for &str {
         for unit in self.split(|c: char| !c.is_alphabetic()) {
             if unit == "M" {
                 return Err(format!(
-                    r#"{self:?} could mean minutes or months; write "min" for minutes, or days such as "30d""#
+                    r#"{self:?} could mean minutes or months; write "min", or days such as "30d""#
                 ));
             }
             let unit = unit.to_lowercase();

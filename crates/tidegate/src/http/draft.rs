@@ -79,6 +79,7 @@ impl<'a> Draft<'a> {
             && self.context.outer_charges(rule).any(|outer| outer.key == own.key)
         {
             self.context.charges.pop();
+            self.lookups.retain(|lookup| lookup.place != place);
         }
         Ok(())
     }

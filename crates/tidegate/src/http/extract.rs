@@ -110,8 +110,8 @@ pub struct Guard {
 }
 
 impl Guard {
-    /// Applies `rule` to this request as a layer would, with its key, plan, cost and refunds. It is not
-    /// charged again if a layer has charged it. `None` means that the rule exempts the request.
+    /// Applies `rule` to this request as a layer would, with its key, plan, cost and refunds. It is
+    /// not charged again if a layer has charged it. `None` means that the rule exempts the request.
     pub async fn check(&self, rule: &str) -> Result<Option<Decision>, Error> {
         self.apply(rule).await.map_err(|error| self.addressed(error))
     }

@@ -104,7 +104,8 @@ async fn standing(
     if let Some(strict) =
         context.kin().flat_map(|outer| &outer.charges).find(|charge| charge.ask.block_for > 0)
     {
-        let reason = "asking could start this rule's penalty; add the status route after `.layer(…)`, or exempt it";
+        let reason = "asking could start this rule's penalty; add the status route \
+            after `.layer(…)`, or exempt it";
         return Err(ConfigError::new("status_route", reason)
             .in_rule(&engine.policy(strict.rule).name)
             .into());
