@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use tidegate_core::{Ask, Call, Item, Micros, Op, Reading, Readings};
 
 const SHARDS: usize = 32;
-/// About 100,000 refusals in all, and 20 MB.
+/// About 100,000 refusals in all, and 25 MB.
 const MOST_PER_SHARD: usize = 3_500;
 /// Another process may reset or refund the key, so a refusal answers for no longer than this.
 const FRESH_FOR: Micros = 1_000_000;
