@@ -11,7 +11,7 @@ use http::HeaderMap;
 use serde::{Serialize, Serializer, ser::SerializeStruct};
 use tidegate_core::{Micros, Outcome, Quota};
 
-use crate::{limiter::Source, rules::Policy};
+use crate::limiter::{PolicyHandle, Source};
 
 /// Whether a request passed, and where its key now stands under the tightest rule.
 ///
@@ -19,7 +19,7 @@ use crate::{limiter::Source, rules::Policy};
 /// milliseconds and `retryAfter` in seconds or null, both rounded up.
 #[derive(Clone)]
 pub struct Decision {
-    pub(crate) policy: Arc<Policy>,
+    pub(crate) policy: Arc<PolicyHandle>,
     pub(crate) quota: Quota,
     pub(crate) outcome: Outcome,
     pub(crate) source: Source,

@@ -88,7 +88,7 @@ impl Error {
     }
 
     pub(crate) fn policy(&self) -> Option<&Policy> {
-        self.decision().map(|decision| &decision.policy).or(self.0.policy.as_ref()).map(|p| &**p)
+        self.decision().map(|decision| &**decision.policy).or(self.0.policy.as_deref())
     }
 
     /// What kind of error this is.

@@ -91,18 +91,27 @@ impl Table {
 
 impl<'a> Entry<'a> {
     /// Runs `op` on this entry alone.
+    #[inline]
     pub fn run(&self, op: Op, clock: impl Fn() -> Micros) -> Result<Reading, CheckError> {
+        if op == Op::Charge
+            && (self.ask.quota.algorithm() == Algorithm::SlidingLog || self.ask.block_for > 0)
+        {
+            let mut shard = self.table.lock(self.id);
+            if let Some(reading) = shard.charge_record(self.id, &self.ask, &clock) {
+                drop(shard);
+                self.tidy(op, reading.now);
+                return Ok(reading);
+            }
+        }
+        self.run_anyhow(op, clock)
+    }
+
+    #[inline(never)]
+    fn run_anyhow(&self, op: Op, clock: impl Fn() -> Micros) -> Result<Reading, CheckError> {
         let mut shortage = Shortage::MakeRoom;
         loop {
             let mut held = self.hold();
             let now = clock();
-            if let (Op::Charge, Some(position)) = (op, held.position)
-                && let Some(reading) = held.shard.charge_record(position, &self.ask, now)
-            {
-                drop(held);
-                self.tidy(op, now);
-                return Ok(reading);
-            }
             let at = held.not_before(now);
             let record = held.lend();
             if !held.reserve(op, true, &record, shortage, at) {

@@ -46,24 +46,28 @@ impl Shard {
         }
     }
 
-    /// Charges the record at `position` where it lies, unless that needs more room.
+    /// Charges the record of `id` where it lies, unless that needs more room.
     #[inline]
     pub(super) fn charge_record(
         &mut self,
-        position: usize,
+        id: u64,
         ask: &Ask,
-        now: Micros,
+        clock: impl Fn() -> Micros,
     ) -> Option<Reading> {
-        let slot = &mut self.slots[position];
+        let slot = self.slots.get_mut(id)?;
         let index = slot.record_index().filter(|_| ask.cost > 0)?;
-        let record = &mut self.records[index];
-        if units(record.log_len_after(ask.cost, now)) != units(record.log_len())
+        let (record, now) = (&mut self.records[index], clock());
+        if record.log_len().saturating_add(ask.cost as usize) > LOG_ENTRIES_PER_UNIT
+            && units(record.log_len_after(ask.cost, now)) != units(record.log_len())
             && ask.quota.algorithm() == Algorithm::SlidingLog
             && record.fits(ask, now)
         {
             return None;
         }
         let reading = record.apply_one(Op::Charge, ask, true, now);
+        if !reading.ok && slot.waits_until() > now && slot.spent_at() == record.spent_at() {
+            return Some(reading);
+        }
         *slot = Slot::of_record(slot.id, index, record.spent_at());
         if !reading.ok {
             slot.wait_until(now + reading.outcome(&ask.quota, ask.cost).wait_micros());

@@ -8,6 +8,7 @@ use tidegate_core::{
 };
 use tidegate_memory::{Entry, MemoryStore, Table, WhenFull};
 
+use super::per_thread::{Handles, PerThread};
 use crate::{
     Decision, Error, OnStoreError, Rules,
     error::Cause,
@@ -64,6 +65,7 @@ pub(crate) struct Engine {
 
 struct RuleState {
     policy: Arc<Policy>,
+    per_thread: PerThread,
     table: Arc<Table>,
     telemetry: RuleTelemetry,
     /// Plans with another algorithm or window than the rule's, each of which is another counter.
@@ -84,6 +86,7 @@ impl Engine {
         let states = rules.0.policies.iter().map(|policy| RuleState {
             table: memory.table(&policy.name, policy.quota, policy.bounds),
             policy: policy.clone(),
+            per_thread: PerThread::default(),
             telemetry: RuleTelemetry::default(),
             shapes: RwLock::default(),
         });
@@ -224,12 +227,14 @@ impl Engine {
         }
     }
 
+    #[inline]
+    fn handles(&self, charge: &Charge) -> &Handles {
+        let RuleState { policy, per_thread, .. } = &self.states[charge.rule];
+        per_thread.get(policy)
+    }
+
     fn item(&self, charge: &Charge) -> Item {
-        Item {
-            rule: self.policy(charge.rule).name.clone(),
-            key: charge.key.digest(),
-            ask: charge.ask,
-        }
+        Item { rule: self.handles(charge).name.clone(), key: charge.key.digest(), ask: charge.ask }
     }
 
     fn stand_in(
@@ -275,7 +280,7 @@ impl Engine {
     #[inline]
     pub(crate) fn decision(&self, charge: &Charge) -> Decision {
         Decision {
-            policy: self.policy(charge.rule).clone(),
+            policy: self.handles(charge).policy.clone(),
             quota: charge.ask.quota,
             outcome: charge.reading.outcome(&charge.ask.quota, charge.ask.cost),
             source: charge.source,

@@ -1,12 +1,14 @@
 //! Rules joined to a store.
 
 mod engine;
+mod per_thread;
 mod query;
 mod receipt;
 
 use std::{any::Any, fmt, sync::Arc, time::Duration};
 
 pub(crate) use engine::{Charge, Engine, Source};
+pub(crate) use per_thread::PolicyHandle;
 pub use query::Query;
 pub use receipt::Receipt;
 use tidegate_core::{Clock, Store, TimeSource, ToKey};

@@ -1,9 +1,9 @@
 //! The pictures in docs/.
 
-use std::{error::Error, path::Path, time::Duration};
+use std::{error::Error, ops::Range, path::Path, time::Duration};
 
 use plotters::{
-    coord::Shift,
+    coord::{Shift, types::RangedCoordf64},
     prelude::*,
     style::text_anchor::{HPos, Pos, VPos},
 };
@@ -23,19 +23,15 @@ fn rows<'a, 'b>(
     area: &'a DrawingArea<SVGBackend<'b>, Shift>,
     labels: &[String],
     label_width: u32,
-    (axis, most): (&str, f64),
+    (axis, range): (&str, Range<f64>),
 ) -> Result<
-    ChartContext<
-        'a,
-        SVGBackend<'b>,
-        Cartesian2d<plotters::coord::types::RangedCoordf64, plotters::coord::types::RangedCoordf64>,
-    >,
+    ChartContext<'a, SVGBackend<'b>, Cartesian2d<RangedCoordf64, RangedCoordf64>>,
     Box<dyn Error>,
 > {
     area.fill(&WHITE)?;
     let mut builder = ChartBuilder::on(area);
     builder.margin(16).x_label_area_size(44).y_label_area_size(label_width);
-    let mut chart = builder.build_cartesian_2d(0.0..most, labels.len() as f64 - 0.5..-0.5)?;
+    let mut chart = builder.build_cartesian_2d(range.clone(), labels.len() as f64 - 0.5..-0.5)?;
     let whole = |value: &f64| format!("{value}");
     chart
         .configure_mesh()
@@ -47,7 +43,7 @@ fn rows<'a, 'b>(
         .draw()?;
     let style = TextStyle::from(FONT).pos(Pos::new(HPos::Right, VPos::Center));
     for (row, label) in labels.iter().enumerate() {
-        let (x, y) = chart.backend_coord(&(0.0, row as f64));
+        let (x, y) = chart.backend_coord(&(range.start, row as f64));
         area.draw_text(label, &style, (x - 10, y))?;
     }
     Ok(chart)
@@ -78,7 +74,7 @@ pub(crate) fn algorithms(path: &Path) -> Drawn {
         140,
         (
             "Seconds. A limit of 10 a minute; a try each half second from 50 to 150; each mark passed.",
-            180.0,
+            45.0..155.0,
         ),
     )?;
     chart.draw_series(
@@ -100,12 +96,12 @@ pub(crate) fn algorithms(path: &Path) -> Drawn {
 pub(crate) fn ratios(path: &Path, scores: &[Scored]) -> Drawn {
     const LONGEST: f64 = 6.0;
     let labels: Vec<_> = scores.iter().map(|score| score.label.clone()).collect();
-    let area = SVGBackend::new(path, (1_060, 90 + 20 * scores.len() as u32)).into_drawing_area();
+    let area = SVGBackend::new(path, (900, 90 + 20 * scores.len() as u32)).into_drawing_area();
     let mut chart = rows(
         &area,
         &labels,
-        620,
-        ("Times better than the peer. The black mark is the target.", LONGEST + 0.9),
+        450,
+        ("Times better than the peer. Marks are targets; bars stop at 6.", 0.0..LONGEST + 0.9),
     )?;
     for (row, score) in (0..).map(f64::from).zip(scores) {
         let (length, target) = (score.ratio.min(LONGEST), score.target.min(LONGEST));
