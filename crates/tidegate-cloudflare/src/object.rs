@@ -14,6 +14,8 @@ use worker::{
 use crate::{CALL_URL, ledger::Ledger};
 
 const ROW: &str = "ledger";
+/// Covers the rest of a short visit, for which the alarm would otherwise have to be set again.
+const ALARM_SLACK: Duration = Duration::from_secs(5);
 
 /// The counters of one client key, under all its rules.
 ///
@@ -54,7 +56,7 @@ impl RateLimitObject {
     }
 
     async fn set_alarm(&self, at: Micros) -> Result<()> {
-        self.storage.set_alarm(Duration::from_millis(at.saturating_sub(now()) / 1_000 + 1)).await
+        self.storage.set_alarm(Duration::from_micros(at.saturating_sub(now())) + ALARM_SLACK).await
     }
 }
 
