@@ -382,3 +382,19 @@ async fn with_one_slot_frozen_the_other_is_given_back_and_its_refusal_stands() {
     let decision = limiter.peek("api", clients[0]).await.unwrap();
     assert_eq!((decision.remaining(), decision.is_degraded()), (1, false));
 }
+
+#[test]
+#[ignore = "needs redis-server: run tests/run.sh"]
+fn a_server_that_denies_scripts_its_clock_works_with_ours_even_after_an_outage() {
+    let (mut redis, runtime) =
+        (Redis::with_config("user default on nopass ~* +@all -time"), Runtime::new().unwrap());
+    let store = runtime.block_on(RedisStore::connect(&redis.url())).unwrap();
+    let limiter = Limiter::builder(api(Rule::new(PLENTY, "1h")).build().unwrap());
+    let limiter = limiter.store(store).clock(tidegate::SystemClock).build();
+    let error =
+        || runtime.block_on(limiter.reset("api", "key")).err().map(|error| error.to_string());
+    redis.process.kill();
+    wait_until("the breaker opens", || error().is_some_and(|error| error.contains("breaker")));
+    redis.restart();
+    wait_until("the breaker closes", || error().is_none());
+}

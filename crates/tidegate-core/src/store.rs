@@ -76,10 +76,10 @@ impl Call {
 
     /// A charge on a counter that no rule can name, to see whether a store works. A peek would not
     /// do: a store that is full or read-only still answers it.
-    pub fn probe(key: impl ToKey, deadline: Duration) -> Self {
+    pub fn probe(key: impl ToKey, now: Option<Micros>, deadline: Duration) -> Self {
         let quota = Quota::token_bucket(1, Duration::from_secs(1)).expect("this quota is valid");
         let item = Item { rule: "".into(), key: Key::new(key).digest(), ask: Ask::new(quota, 1) };
-        Self::new(Op::Charge, [item], None, deadline)
+        Self::new(Op::Charge, [item], now, deadline)
     }
 
     /// The ask of each item, for [`Record::apply`](crate::Record::apply).

@@ -115,7 +115,8 @@ impl RedisStore {
         Self { servers: Servers::One(Batcher::new(Node::new(link))), prefix: Prefix::default() }
     }
 
-    /// Peeks at two keys of different Cluster slots, which a node of a Cluster refuses.
+    /// Peeks at two keys of different Cluster slots, which a node of a Cluster refuses. It brings
+    /// its own time, since the limiter may too.
     async fn verified(self) -> Result<Self, StoreError> {
         let quota = Quota::per_second(1).expect("this quota is valid");
         let item = |key: u8| Item {
@@ -123,7 +124,7 @@ impl RedisStore {
             key: Key::new(key).digest(),
             ask: Ask::new(quota, 1),
         };
-        let call = Call::new(Op::Peek, [item(0), item(1)], None, FIRST_CALL_DEADLINE);
+        let call = Call::new(Op::Peek, [item(0), item(1)], Some(0), FIRST_CALL_DEADLINE);
         match tokio::time::timeout(FIRST_CALL_DEADLINE, self.run(&call)).await {
             // The prefix is not set yet, and the user may be allowed no keys but those under it.
             Ok(Err(error)) if !error::is_about_key_permissions(&error) => Err(error),

@@ -52,9 +52,8 @@ impl VercelKvStore {
     /// Makes one small write, so that a wrong URL or token is an error here. Without this it shows
     /// as an outage: in the log, while each rule's `on_store_error` decides.
     pub async fn verified(self) -> Result<Self, StoreError> {
-        self.run(&Call::probe(TimeSource::system().now(), Duration::from_secs(5)))
-            .await
-            .map(|_| self)
+        let now = TimeSource::system().now();
+        self.run(&Call::probe(now, Some(now), Duration::from_secs(5))).await.map(|_| self)
     }
 
     /// Starts every key with `prefix` in place of `tidegate`, so that apps that share a database

@@ -156,7 +156,7 @@ impl LimiterBuilder {
 
     /// The limiter.
     pub fn build(self) -> Limiter {
-        let remote = self.remote.map(|store| Remote::new(store, self.deadline));
+        let remote = self.remote.map(|store| Remote::new(store, self.deadline, self.time.clone()));
         Limiter(Arc::new(Engine::new(self.rules, &self.memory, remote, self.time)))
     }
 }

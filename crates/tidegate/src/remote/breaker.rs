@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use tidegate_core::{Call, Readings, Store, StoreError, StoreErrorKind, micros};
+use tidegate_core::{Call, Readings, Store, StoreError, StoreErrorKind, TimeSource, micros};
 
 use crate::{
     runtime::{self, Instant},
@@ -25,6 +25,8 @@ const TRIAL_PAUSE: Duration = Duration::from_secs(1);
 pub(super) struct GuardedStore {
     pub(super) deadline: Duration,
     store: Arc<dyn Store>,
+    /// The probe reads time as real calls do, since some servers deny scripts their clock.
+    time: TimeSource,
     is_open: AtomicBool,
     failures_in_a_row: AtomicU32,
     created: Instant,
@@ -42,10 +44,11 @@ struct Outage {
 }
 
 impl GuardedStore {
-    pub(super) fn new(store: Arc<dyn Store>, deadline: Duration) -> Self {
+    pub(super) fn new(store: Arc<dyn Store>, deadline: Duration, time: TimeSource) -> Self {
         Self {
             deadline,
             store,
+            time,
             is_open: AtomicBool::new(false),
             failures_in_a_row: AtomicU32::new(0),
             created: Instant::now(),
@@ -165,6 +168,7 @@ impl GuardedStore {
 
     /// The key varies, so that one dead shard cannot hold the breaker open.
     async fn probe(&self) {
-        let _ = self.attempt(&Call::probe(self.age(), self.deadline)).await;
+        let _ =
+            self.attempt(&Call::probe(self.age(), self.time.supplied_now(), self.deadline)).await;
     }
 }

@@ -18,9 +18,9 @@ pub(crate) struct Remote {
 }
 
 impl Remote {
-    pub(crate) fn new(store: Arc<dyn Store>, deadline: Option<Duration>) -> Self {
+    pub(crate) fn new(store: Arc<dyn Store>, deadline: Option<Duration>, time: TimeSource) -> Self {
         let deadline = deadline.unwrap_or_else(|| store.default_deadline());
-        let store = Arc::new(GuardedStore::new(store, deadline));
+        let store = Arc::new(GuardedStore::new(store, deadline, time));
         Self { store, refusals: Refusals::default(), failure_warning: Seldom::default() }
     }
 
