@@ -20,12 +20,12 @@ where
     Run: Future<Output = Result<Readings, StoreError>>,
 {
     let parts = group(&call.items, place_of);
-    let deadline = if parts.len() == 1 { call.deadline } else { call.deadline / 3 * 2 };
-    let run_part = |op: Op, items: Vec<Item>| run(Call::new(op, items, call.now, deadline));
-    let items_of = |part: &[usize]| part.iter().map(|&index| call.items[index].clone()).collect();
-    if let [only] = &parts[..] {
-        return run_part(call.op, items_of(only)).await;
+    if parts.len() == 1 {
+        return run(Call::new(call.op, call.items.iter().cloned(), call.now, call.deadline)).await;
     }
+    let run_part =
+        |op: Op, items: Vec<Item>| run(Call::new(op, items, call.now, call.deadline / 3 * 2));
+    let items_of = |part: &[usize]| part.iter().map(|&index| call.items[index].clone()).collect();
     let replies = join_all(parts.iter().map(|part| run_part(call.op, items_of(part)))).await;
 
     let mut answered: Vec<(usize, Reading)> = Vec::new();

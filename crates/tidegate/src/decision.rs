@@ -69,7 +69,7 @@ impl Decision {
 
     /// Whether the store had failed, so that the rule's `on_store_error` decided.
     pub fn is_degraded(&self) -> bool {
-        matches!(self.source, Source::Fallback | Source::Uncounted)
+        self.source.is_degraded()
     }
 
     /// The headers that the layer would send, in the rules' header styles. A shadow rule has

@@ -26,7 +26,7 @@ impl RuleTelemetry {
     #[inline]
     pub(crate) fn decided(&self, policy: &Policy, verdict: Verdict, source: Source, table: &Table) {
         let rule = &*policy.name;
-        let degraded = matches!(source, Source::Fallback | Source::Uncounted);
+        let degraded = source.is_degraded();
         match verdict {
             Verdict::Allowed => tracing::trace!(target: "tidegate", rule, degraded, "allowed"),
             Verdict::Refused => tracing::debug!(target: "tidegate", rule, degraded, "refused"),

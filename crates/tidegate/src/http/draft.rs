@@ -112,7 +112,7 @@ impl<'a> Draft<'a> {
         } else {
             None
         };
-        context.charges.push(Charge::new(rule, policy.ask(policy.quota, cost)));
+        context.charges.push(Charge::new(rule, policy.ask(cost)));
         let charge = &mut context.charges[place];
 
         let mut lookup = Lookup { place, key: None, plan: None };

@@ -13,7 +13,7 @@ use http::{
     request::Parts,
 };
 use serde_json::json;
-use tidegate_core::{ConfigError, Op, Reading};
+use tidegate_core::{ConfigError, Reading};
 
 use super::{
     RateLimitLayer,
@@ -118,15 +118,7 @@ async fn standing(
     let policy = engine.policy(rule);
     let [charge] = &mut context.charges[..] else {
         let reading = Reading::untouched(engine.time.now());
-        return Ok(
-            engine.decision(&Charge { reading, ..Charge::new(rule, policy.ask(policy.quota, 0)) })
-        );
+        return Ok(engine.decision(&Charge { reading, ..Charge::new(rule, policy.ask(0)) }));
     };
-    charge
-        .ask
-        .quota
-        .check_cost(charge.ask.cost)
-        .map_err(|error| Error::from(error).in_rule(policy))?;
-    engine.run(Op::Peek, std::slice::from_mut(charge)).await?;
-    Ok(engine.decision(charge))
+    gate.limiter.peek_at(charge).await
 }

@@ -55,6 +55,14 @@ pub(crate) enum Source {
     Uncounted,
 }
 
+impl Source {
+    /// Whether the store had failed.
+    #[inline]
+    pub(crate) fn is_degraded(self) -> bool {
+        matches!(self, Self::Fallback | Self::Uncounted)
+    }
+}
+
 pub(crate) struct Engine {
     pub(crate) rules: Rules,
     pub(crate) time: TimeSource,
@@ -212,8 +220,8 @@ impl Engine {
             // What was counted here during an outage would come back in the next one.
             self.run_local(op, charges)?;
         }
-        let call = remote.call(op, charges.iter().map(|charge| self.item(charge)), &self.time);
-        match remote.run(&call, &self.time).await {
+        let call = remote.call(op, charges.iter().map(|charge| self.item(charge)));
+        match remote.run(&call).await {
             Ok(readings) => {
                 for (charge, reading) in charges.iter_mut().zip(&readings) {
                     (charge.reading, charge.source) = (*reading, Source::Store);

@@ -75,7 +75,7 @@ impl Limiter {
         // Not through a `Query`, since moving one costs as much as the check.
         let rule = self.0.find(rule)?;
         let policy = self.0.policy(rule);
-        let mut charge = Charge::new(rule, policy.ask(policy.quota, cost));
+        let mut charge = Charge::new(rule, policy.ask(cost));
         key.append_to(&mut charge.key);
         self.charge(&mut charge).await?;
         Ok(self.0.decision(&charge))

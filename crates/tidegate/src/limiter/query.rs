@@ -32,7 +32,7 @@ impl<'a> Query<'a> {
     pub(super) fn new(limiter: &'a Limiter, rule: &str, key: impl ToKey) -> Self {
         let charge = limiter.0.find(rule).map(|rule| {
             let policy = limiter.0.policy(rule);
-            Charge { key: Key::new(key), ..Charge::new(rule, policy.ask(policy.quota, 1)) }
+            Charge { key: Key::new(key), ..Charge::new(rule, policy.ask(1)) }
         });
         Self { limiter, charge, longest_wait: None }
     }
@@ -68,10 +68,7 @@ impl<'a> Query<'a> {
 
     /// Says whether the cost would pass. It charges and stores nothing.
     pub async fn peek(self) -> Result<Decision, Error> {
-        let (limiter, mut charge) = (self.limiter, self.charge?);
-        limiter.require_possible(&mut charge)?;
-        limiter.run_one(Op::Peek, &mut charge).await?;
-        Ok(limiter.0.decision(&charge))
+        self.limiter.peek_at(&mut self.charge?).await
     }
 
     /// Charges the cost. A refusal is the `Err`.
@@ -163,6 +160,13 @@ impl Limiter {
             }
         }
         Ok(())
+    }
+
+    /// Says whether a charge would pass.
+    pub(crate) async fn peek_at(&self, charge: &mut Charge) -> Result<Decision, Error> {
+        self.require_possible(charge)?;
+        self.run_one(Op::Peek, charge).await?;
+        Ok(self.0.decision(charge))
     }
 
     /// Runs a charge, and says whether its request is admitted.

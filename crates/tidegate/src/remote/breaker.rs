@@ -26,7 +26,7 @@ pub(super) struct GuardedStore {
     pub(super) deadline: Duration,
     store: Arc<dyn Store>,
     /// The probe reads time as real calls do, since some servers deny scripts their clock.
-    time: TimeSource,
+    pub(super) time: TimeSource,
     is_open: AtomicBool,
     failures_in_a_row: AtomicU32,
     created: Instant,

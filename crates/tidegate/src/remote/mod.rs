@@ -24,17 +24,12 @@ impl Remote {
         Self { store, refusals: Refusals::default(), failure_warning: Seldom::default() }
     }
 
-    pub(crate) fn call(
-        &self,
-        op: Op,
-        items: impl Iterator<Item = Item>,
-        time: &TimeSource,
-    ) -> Call {
-        Call::new(op, items, time.supplied_now(), self.store.deadline)
+    pub(crate) fn call(&self, op: Op, items: impl Iterator<Item = Item>) -> Call {
+        Call::new(op, items, self.store.time.supplied_now(), self.store.deadline)
     }
 
-    pub(crate) async fn run(&self, call: &Call, time: &TimeSource) -> Result<Readings, StoreError> {
-        let now = call.now.unwrap_or_else(|| time.now());
+    pub(crate) async fn run(&self, call: &Call) -> Result<Readings, StoreError> {
+        let now = call.now.unwrap_or_else(|| self.store.time.now());
         let asked = match self.refusals.recall(call, now) {
             Ok(remembered) => return Ok(remembered),
             Err(asked) => asked,

@@ -103,8 +103,8 @@ impl Policy {
     }
 
     #[inline]
-    pub(crate) fn ask(&self, quota: Quota, cost: u32) -> Ask {
-        Ask { shadow: self.shadow, block_for: self.block_for, ..Ask::new(quota, cost) }
+    pub(crate) fn ask(&self, cost: u32) -> Ask {
+        Ask { shadow: self.shadow, block_for: self.block_for, ..Ask::new(self.quota, cost) }
     }
 
     #[inline]
