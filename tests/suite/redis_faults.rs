@@ -250,11 +250,12 @@ fn a_frozen_cluster_node_holds_up_only_its_own_clients_until_its_replica_takes_o
 fn a_foreign_value_fails_its_own_key_alone_and_is_left_as_it_is() {
     let redis = Redis::start();
     let load = Load::on(&redis.url(), PATIENT);
-    let foreign: [&[&str]; 5] = [
+    let foreign: [&[&str]; 6] = [
         &["SET", "a,b\u{fffd}"],
         &["SET", ""],
         &["SET", "99999999999999999999 1 1"],
         &["SET", "Lnot-a-log-at-all"],
+        &["SET", "L0000000000000000sixteen,not,time"],
         &["HSET", "a", "b"],
     ];
     for algorithm in [Algorithm::SlidingWindow, Algorithm::SlidingLog] {

@@ -249,12 +249,12 @@ async fn a_request_is_one_script_run_and_a_dropped_one_harms_no_other() {
         .rule("b", Rule::new(9, "1h"))
         .rule("c", Rule::new(99, "1h").key(KeyBy::global()));
     let limiter = limiter_at(&redis.url(), rules).await;
-    let runs = redis.calls_of(&["evalsha"]);
+    let runs = redis.calls_of(&["evalsha", "eval"]);
     assert_eq!(
         statuses(&behind(RateLimitLayer::new(limiter.clone())), [request("/")]).await,
         [200]
     );
-    assert_eq!(redis.calls_of(&["evalsha"]), runs + 1);
+    assert_eq!(redis.calls_of(&["evalsha", "eval"]), runs + 1);
 
     let mut calls: Vec<_> = (0..600).map(|turn| Box::pin(limiter.check("api", turn % 2))).collect();
     for call in &mut calls {
@@ -266,7 +266,7 @@ async fn a_request_is_one_script_run_and_a_dropped_one_harms_no_other() {
         Vec::from_iter(kept.into_iter().map(|kept| kept.unwrap().remaining())),
         Vec::from_iter((700..1_000).rev())
     );
-    assert!(redis.calls_of(&["evalsha"]) <= runs + 8);
+    assert!(redis.calls_of(&["evalsha", "eval"]) <= runs + 8);
 }
 
 #[tokio::test]

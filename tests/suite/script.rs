@@ -16,7 +16,7 @@ use tidegate::{
         conformance,
     },
 };
-use tidegate_lua::{Job, Prefix, Run, Script};
+use tidegate_lua::{Job, Prefix, Run};
 use tidegate_tests::Redis;
 
 use crate::support::PATIENT;
@@ -71,7 +71,6 @@ fn at_once(algorithm: Algorithm, limit: u32, window: &str) -> Quota {
 async fn lua_5_4_gives_the_same_answers() {
     let mut lua = Command::new("lua5.4")
         .arg(tidegate_tests::repository().join("tests/fixtures/lua-host.lua"))
-        .env("SCRIPT", &Script::redis().text)
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .spawn()
@@ -80,7 +79,9 @@ async fn lua_5_4_gives_the_same_answers() {
     let mut replies = BufReader::new(lua.stdout.take().unwrap()).lines();
     let store = Evaluator(Mutex::new(move |run: &Run<'_>| {
         let (count, keys, args) = (run.keys.len(), run.keys.join("\t"), run.args.join("\t"));
-        input.write_all(format!("{count}\t{keys}\t{args}\n").as_bytes()).unwrap();
+        let script = run.script(false).eval()[1];
+        let size = script.len();
+        input.write_all(format!("{size}\t{count}\t{keys}\t{args}\n{script}").as_bytes()).unwrap();
         replies.next().expect("the script runs").unwrap()
     }));
 
@@ -225,8 +226,8 @@ fn calls_that_share_keys_and_a_run_see_each_other() {
         }
 
         let run = Run::new(jobs.iter().collect());
-        let mut eval = redis::cmd("EVAL");
-        eval.arg(&Script::redis().text).arg(run.keys.len()).arg(&run.keys).arg(&run.args);
+        let mut eval = redis::Cmd::new();
+        eval.arg(&run.script(false).eval()).arg(run.keys.len()).arg(&run.keys).arg(&run.args);
         let results = run.decode(&eval.query::<String>(&mut connection).unwrap()).unwrap();
         for (got, (asks, want)) in results.into_iter().zip(wanted) {
             for ((got, want), Ask { quota, cost, .. }) in got.unwrap().iter().zip(want).zip(asks) {
@@ -269,23 +270,121 @@ async fn a_user_who_may_read_only_whole_values_can_keep_a_long_log() {
     assert_eq!(passes(&RedisStore::connect(&url).await.unwrap(), ask, 12).await, 10);
 }
 
-/// The script on `redis`, where `TIME` gives what `clock` holds.
-fn with_server_clock(redis: &Redis, clock: Arc<AtomicU64>) -> impl Store {
-    let mut connection = connection(redis);
-    let script = format!(
-        "local time = {{ table.remove(ARGV), table.remove(ARGV) }}
+/// Runs the script after the Lua in `first`, where `TIME` gives `now`.
+fn evaluate_at(
+    connection: &mut redis::Connection,
+    first: &str,
+    run: &Run<'_>,
+    now: Micros,
+) -> String {
+    let prelude = "local time = { table.remove(ARGV), table.remove(ARGV) }
         local function timed(call)
           return function(name, ...) if name == 'TIME' then return time end return call(name, ...) end
         end
-        local redis = {{ call = timed(redis.call), pcall = timed(redis.pcall) }}
-        {}",
-        Script::redis().text
-    );
+        local redis = { call = timed(redis.call), pcall = timed(redis.pcall) }
+    ";
+    let mut eval = redis::cmd("EVAL");
+    eval.arg([first, prelude, run.script(false).eval()[1]].concat());
+    eval.arg(run.keys.len()).arg(&run.keys).arg(&run.args);
+    eval.arg(now % SECOND).arg(now / SECOND).query(connection).unwrap()
+}
+
+/// The script on `redis`, where `TIME` gives what `clock` holds.
+fn with_server_clock(redis: &Redis, clock: Arc<AtomicU64>) -> impl Store {
+    let mut connection = connection(redis);
     Evaluator(Mutex::new(move |run: &Run<'_>| {
-        let (now, mut eval) = (clock.load(Relaxed), redis::cmd("EVAL"));
-        eval.arg(&script).arg(run.keys.len()).arg(&run.keys).arg(&run.args);
-        eval.arg(now % SECOND).arg(now / SECOND).query(&mut connection).unwrap()
+        evaluate_at(&mut connection, "", run, clock.load(Relaxed))
     }))
+}
+
+/// A run does the work for keys that are alike only once.
+#[test]
+#[ignore = "needs redis-server: run tests/run.sh"]
+fn keys_that_share_a_run_are_written_as_if_each_were_alone() {
+    // Keeps the script's writes, with no expiry that real time could reach.
+    const RECORD_WRITES: &str = "local real = redis
+        local function recorded(name, ...)
+          if name ~= 'SET' then return real.call(name, ...) end
+          real.call('APPEND', 'writes', table.concat({ ... }, ' ') .. ';')
+          return real.call('MSET', unpack({ ... }, 1, 2))
+        end
+        local redis = { pcall = real.pcall, call = recorded }
+    ";
+    let (servers, mut rng) = ([Redis::start(), Redis::start()], fastrand::Rng::with_seed(9));
+    let [mut together, mut alone] = servers.each_ref().map(connection);
+    let (mut now, mut refusals) = (START, 0);
+    let uneven = Quota::token_bucket(7, "20s").unwrap();
+    let fast = Quota::token_bucket(60, "3s").unwrap();
+    for quota in Algorithm::ALL.map(|it| at_once(it, 6, "12s")).into_iter().chain([uneven, fast]) {
+        for _ in 0..60 {
+            now += rng.u64(..quota.window_micros() / 5);
+            now -= if rng.u8(..25) == 0 { 90 * SECOND } else { 0 };
+            let quota = quota.with_limit(quota.limit() + u32::from(rng.u8(..10) == 0));
+            let quota = quota.and_then(|it| it.with_max_cost(it.limit())).unwrap();
+            let block_for = u64::from(rng.u8(..6) == 0) * SECOND;
+            let ask = Ask { block_for, ..Ask::new(quota, rng.u32(..quota.max_cost() / 3) + 1) };
+            let refund = Op::Settle { charged: quota.max_cost() / 2, stamp: now };
+            let op = [Op::Peek, refund].get(rng.usize(..16)).copied().unwrap_or(Op::Charge);
+            let job = |key: u32| {
+                let item = Item { rule: "api".into(), key: Key::new(key).digest(), ask };
+                Job::new(&Prefix::default(), &Call::new(op, [item], None, PATIENT)).unwrap()
+            };
+            let jobs = Vec::from_iter((0..24).filter(|_| rng.u8(..3) > 0).map(job));
+            let results = |connection: &mut _, jobs: &[Job]| {
+                let run = Run::new(jobs.iter().collect());
+                let reply = evaluate_at(connection, RECORD_WRITES, &run, now);
+                run.decode(&reply).unwrap().into_iter().map(|readings| readings.unwrap()[0])
+            };
+            let got = Vec::from_iter(results(&mut together, &jobs));
+            let want = Vec::from_iter(jobs.chunks(1).flat_map(|job| results(&mut alone, job)));
+            let [got_writes, want_writes] =
+                servers.each_ref().map(|it| it.run::<Option<String>>("GETDEL writes"));
+            assert_eq!((&got, got_writes), (&want, want_writes), "{quota:?}");
+            refusals += got.iter().filter(|reading| !reading.ok).count();
+        }
+    }
+    assert!((500..4_000).contains(&refusals), "{refusals} refusals");
+}
+
+#[test]
+fn a_run_gets_only_the_algorithms_that_it_uses() {
+    let steps = |algorithms: &[Algorithm]| {
+        let job = |&algorithm: &Algorithm| {
+            let ask = Ask::new(at_once(algorithm, 2, "1m"), 1);
+            Job::new(&Prefix::default(), &call(Op::Charge, ask, None)).unwrap()
+        };
+        let jobs = Vec::from_iter(algorithms.iter().map(job));
+        let [_, text] = Run::new(jobs.iter().collect()).script(false).eval();
+        ["window_step", "bucket_step", "log_step"].map(|name| text.contains(name))
+    };
+    assert_eq!(steps(&[Algorithm::FixedWindow, Algorithm::SlidingWindow]), [true, false, false]);
+    assert_eq!(steps(&[Algorithm::Gcra]), [false, true, false]);
+    assert_eq!(steps(&[Algorithm::SlidingLog, Algorithm::TokenBucket]), [false, true, true]);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server: run tests/run.sh"]
+async fn a_sliding_window_is_exact_where_its_products_differ_by_less_than_a_double_shows() {
+    let (redis, mut rng) = (Redis::start(), fastrand::Rng::with_seed(10));
+    let store = RedisStore::connect(&redis.url()).await.unwrap();
+    let quota = Quota::sliding_window(u32::MAX, "366d").unwrap();
+    let window = quota.window_micros();
+    let (mut near_ties, mut passed) = (0, 0);
+    while near_ties < 40 {
+        let (previous, room) = (rng.u32(1 << 31..), rng.u32(1 << 30..1 << 31));
+        let allowed = u128::from(room) * u128::from(window);
+        let left = (allowed / u128::from(previous)) as u64 + rng.u64(..2);
+        let carried = u128::from(left) * u128::from(previous);
+        if carried as f64 != allowed as f64 {
+            continue;
+        }
+        run(&store, Op::Reset, Ask::new(quota, 0), Some(0)).await;
+        run(&store, Op::Charge, Ask::new(quota, previous), Some(0)).await;
+        let peek = run(&store, Op::Peek, Ask::new(quota, u32::MAX - room), Some(2 * window - left));
+        assert_eq!(peek.await.ok, carried <= allowed);
+        (near_ties, passed) = (near_ties + 1, passed + u32::from(carried <= allowed));
+    }
+    assert!((5..35).contains(&passed), "{passed}");
 }
 
 #[tokio::test]

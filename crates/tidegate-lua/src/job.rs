@@ -73,6 +73,12 @@ impl Job {
         Ok(Self { op: call.op, now: call.now, items })
     }
 
+    /// Gives the job the time `now`, unless its call brought one.
+    pub fn or_at(&mut self, now: Option<Micros>) -> &Self {
+        self.now = self.now.or(now);
+        self
+    }
+
     /// What the names of the job's keys have before their hash tag.
     pub fn key_start(&self) -> &str {
         self.items[0].0.split('{').next().unwrap_or_default()

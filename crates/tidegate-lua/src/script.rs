@@ -1,40 +1,66 @@
-//! The script's text and its name in the server's cache.
+//! The script's text, with only the algorithms that a run uses.
 
-use std::sync::LazyLock;
+use std::sync::OnceLock;
+
+use tidegate_core::Algorithm;
 
 const SOURCE: &str = concat!(
     include_str!("script/prelude.lua"),
-    include_str!("script/counters.lua"),
+    include_str!("script/window.lua"),
+    include_str!("script/bucket.lua"),
     include_str!("script/log.lua"),
+    include_str!("script/asks.lua"),
     include_str!("script/run.lua"),
 );
 
-/// The script as one kind of server needs it.
+/// Each way to tailor the script is a bit of its number. The source's `--#if` lines name these.
+const FAMILIES: [&str; 3] = ["windows", "buckets", "logs"];
+const FOR_UPSTASH: usize = 1 << FAMILIES.len();
+/// Without this line Upstash locks the whole database for each run. Redis rejects the flag. It gets
+/// no `#!lua` line at all, so that a server that is out of memory still refuses whom it should.
+const UPSTASH_FIRST_LINE: &str = "#!lua flags=allow-key-locking\n";
+
+/// The script as one run on one kind of server needs it.
 #[derive(Debug)]
 pub struct Script {
-    /// The source, for `EVAL`.
-    pub text: String,
-    /// Its SHA-1, for `EVALSHA`.
-    pub sha: String,
+    text: String,
+    pub(crate) sha: String,
+    pub(crate) number: usize,
 }
 
 impl Script {
-    fn with_first_line(first_line: &str) -> Self {
-        let text = [first_line, SOURCE].concat();
-        Self { sha: sha1_smol::Sha1::from(&text).digest().to_string(), text }
+    /// The first two words of the command that runs it on a server that does not have it.
+    pub fn eval(&self) -> [&str; 2] {
+        ["EVAL", &self.text]
     }
 
-    /// For Redis and Valkey. With no `#!lua` line, a server that is out of memory still refuses
-    /// the clients that it should.
-    pub fn redis() -> &'static Self {
-        static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::with_first_line(""));
-        &SCRIPT
+    pub(crate) fn of(
+        algorithms: impl Iterator<Item = Algorithm>,
+        is_upstash: bool,
+    ) -> &'static Self {
+        static SCRIPTS: [OnceLock<Script>; 2 * FOR_UPSTASH] = [const { OnceLock::new() }; _];
+        let family = |it: Algorithm| if it.keeps_log() { 2 } else { usize::from(it.is_bucket()) };
+        let server = if is_upstash { FOR_UPSTASH } else { 0 };
+        let number = algorithms.fold(server, |number, algorithm| number | 1 << family(algorithm));
+        SCRIPTS[number].get_or_init(|| Self::build(number))
     }
 
-    /// For Upstash, which otherwise locks the whole database for each run. Redis rejects the flag.
-    pub fn upstash() -> &'static Self {
-        static SCRIPT: LazyLock<Script> =
-            LazyLock::new(|| Script::with_first_line("#!lua flags=allow-key-locking\n"));
-        &SCRIPT
+    /// Leaves out the comments, and each `--#if` block that names no family of this script.
+    fn build(number: usize) -> Self {
+        let is_used =
+            |name| (0..).zip(FAMILIES).any(|(bit, it)| it == name && number >> bit & 1 == 1);
+        let mut text =
+            String::from(if number & FOR_UPSTASH == 0 { "" } else { UPSTASH_FIRST_LINE });
+        let mut open_blocks = Vec::new();
+        for line in SOURCE.lines().map(str::trim) {
+            if let Some(families) = line.strip_prefix("--#if ") {
+                open_blocks.push(families.split(' ').any(is_used));
+            } else if line == "--#end" {
+                open_blocks.pop();
+            } else if !open_blocks.contains(&false) && !line.starts_with("--") {
+                text.extend([line, "\n"]);
+            }
+        }
+        Self { sha: sha1_smol::Sha1::from(&text).digest().to_string(), text, number }
     }
 }

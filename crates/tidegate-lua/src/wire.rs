@@ -1,35 +1,41 @@
 //! One run of the script: its arguments and its reply. Both are ASCII, so they pass through JSON.
 //!
 //! - `KEYS` has each key once: first those that are read whole, then the logs that may be long.
-//! - `ARGV[1]` is the program, whose digits are in base 64 from `0` up. It starts with three flags,
-//!   for whether the run has windows, buckets and logs, and two digits for the number of keys that
-//!   are read whole.
+//! - `ARGV[1]` is the program, whose digits are in base 64 from `0` up. It starts with two digits for
+//!   the number of keys that are read whole.
 //! - Each item is then seven characters: its operation, two digits for its key's index in `KEYS`,
-//!   two for its ask's index in `ARGV`, and flags for the end of its call and for the last use of
-//!   its key. The operations are `c` (charge), `p` (peek), `r` (reset), `s` (settle) and `t` (test).
+//!   two for its ask's index in `ARGV`, `1` if it is the last of its call, and how its key is used:
+//!   `0` again later, `1` for the last time, or `2` by this call of one item alone.
+//!   The operations are `c` (charge), `p` (peek), `r` (reset), `s` (settle) and `t` (test).
 //!   Several rules pass or fail together, so such a call tests all its items before it charges any.
-//! - Each further argument is a distinct ask:
-//!   `algorithm limit capacity window cost[ edges][ block_for shadow waited charged stamp[ now]]`.
-//!   A calendar quota has three edges, from [`Quota::period_edges`]. A lease goes as the window.
-//! - The reply is a list with commas. First comes each key's counter as it was before the run, or `x`
-//!   if the key turned out to hold another type. Then comes a verdict for each item but the tests:
-//!   `y`, `n`, or `x` if its call met a value that is not ours. A log's verdict is followed by
-//!   `used frees_at empty_at[ fits_at blocked_until]`. Last are the server's seconds and microseconds.
+//! - Each further argument is a distinct ask: the algorithm's initial, then six such digits for the
+//!   capacity, six for the cost and eight for the window or the lease. If it has more to say, that is
+//!   in decimal: `,[limit | edges],[block_for shadow waited charged stamp[ now]]`. A bucket has the
+//!   limit, and a calendar quota its [`Quota::period_edges`].
+//! - The reply is `seconds microseconds;verdicts;summaries;values`, starting with the server's time.
+//!   - Each item but the tests has a verdict: `y`, `n`, or `x` if its call met a value that is not
+//!     ours. Those left out at the end are `y`.
+//!   - The values are a list with commas: what each key held before the run, `x` if it turned out to
+//!     hold another type, or only `L` for a log that is too long to show.
+//!   - Each item on such a log has a summary in the other list:
+//!     `used frees_at empty_at[ fits_at blocked_until]`.
 //!
-//! The script reports a counter once, however many items share it, and what each item left of it is
-//! worked out again here. Text is what costs a script most.
+//! So the script reports a key once, however many items share it, and what each item left of it is
+//! worked out again here. Making text is what costs a script most.
 
 use foldhash::{HashMap, HashMapExt};
 use tidegate_core::{
-    Algorithm, Ask, Counter, LogSummary, Micros, Op, Quota, Reading, Readings, Record, StoreError,
+    Ask, Counter, LogSummary, Micros, Op, Quota, Reading, Readings, Record, StoreError,
     StoreErrorKind, Usage,
 };
 use tidegate_memory::TimeSource;
 
-use crate::Job;
+use crate::{Job, Script};
 
 /// A log with a higher limit is read in parts, so that a charge need not copy all of it.
 const LONGEST_WHOLE_LOG: u32 = 128;
+/// The length of each time in a stored log.
+const LOG_DIGITS: usize = 16;
 
 /// The jobs of one script run, encoded.
 #[derive(Debug)]
@@ -68,27 +74,21 @@ impl<'a> Run<'a> {
         run
     }
 
-    fn encode(&self, read_whole: usize) -> Vec<String> {
-        use Algorithm::{
-            Calendar, FixedWindow, Gcra, Lease, SlidingLog, SlidingWindow, TokenBucket,
-        };
-        let uses = |algorithms: &[Algorithm]| {
-            let mut asks = self.jobs.iter().flat_map(|job| &job.items).map(|(_, ask)| ask);
-            flag(asks.any(|ask| algorithms.contains(&ask.quota.algorithm())))
-        };
-        let mut program = String::with_capacity(5 + 7 * self.key_of_item.len());
-        program.extend(
-            [
-                &[FixedWindow, SlidingWindow, Calendar][..],
-                &[TokenBucket, Gcra],
-                &[SlidingLog, Lease],
-            ]
-            .map(uses),
-        );
-        program.extend(digits(read_whole));
+    /// The script that this run needs, for Upstash or for any other server.
+    pub fn script(&self, is_upstash: bool) -> &'static Script {
+        let asks = self.jobs.iter().flat_map(|job| &job.items).map(|(_, ask)| ask);
+        Script::of(asks.map(|ask| ask.quota.algorithm()), is_upstash)
+    }
 
-        let mut last_use = vec![0; self.keys.len()];
-        self.key_of_item.iter().enumerate().for_each(|(item, &key)| last_use[key] = item);
+    fn encode(&self, read_whole: usize) -> Vec<String> {
+        let mut program = String::with_capacity(2 + 7 * self.key_of_item.len());
+        program.extend(digits::<2>(read_whole as u64));
+
+        // The first and the last item of each key.
+        let mut uses = vec![(usize::MAX, 0); self.keys.len()];
+        for (item, &key) in self.key_of_item.iter().enumerate() {
+            uses[key] = (uses[key].0.min(item), item);
+        }
         let (mut args, mut ask_places, mut done) = (vec![String::new()], HashMap::new(), 0);
         for &Job { op, now, items } in &self.jobs {
             let letter = match op {
@@ -108,10 +108,16 @@ impl<'a> Run<'a> {
                         args.len()
                     });
                     let key = self.key_of_item[item];
-                    let ends_key = pass == letter && last_use[key] == item;
+                    let key_use = match uses[key] {
+                        (_, last) if pass != letter || last != item => '0',
+                        (first, _) if first == item && items.len() == 1 => '2',
+                        _ => '1',
+                    };
                     program.push(pass);
-                    program.extend(digits(key + 1).into_iter().chain(digits(ask_place)));
-                    program.extend([flag(item + 1 == done), flag(ends_key)]);
+                    program.extend(
+                        [key + 1, ask_place].into_iter().flat_map(|it| digits::<2>(it as u64)),
+                    );
+                    program.extend([if item + 1 == done { '1' } else { '0' }, key_use]);
                 }
             }
         }
@@ -127,45 +133,38 @@ impl<'a> Run<'a> {
     }
 
     fn try_decode(&self, reply: &str) -> Option<Vec<Result<Readings, StoreError>>> {
-        let fields: Vec<&[u8]> = reply.as_bytes().split(|&byte| byte == b',').collect();
-        let (server_now, fields) = fields.split_last()?;
-        let [seconds, microseconds, ..] = numbers(server_now)?;
+        let mut parts = reply.as_bytes().splitn(4, |&byte| byte == b';');
+        let [seconds, microseconds, ..] = numbers(parts.next()?)?;
         let server_now = seconds.checked_mul(1_000_000)?.checked_add(microseconds)?;
-        let (counters, verdicts) = fields.split_at_checked(self.keys.len())?;
-        if verdicts.len() != self.key_of_item.len() {
+        let verdicts = parts.next()?;
+        let verdict = |item: usize| verdicts.get(item).copied().unwrap_or(b'y');
+        let mut summaries = parts.next()?.split(|&byte| byte == b',');
+        let mut values = Vec::with_capacity(self.keys.len());
+        values.extend(parts.next()?.split(|&byte| byte == b',').map(Value::parse));
+        if values.len() != self.keys.len() {
             return None;
         }
-        let mut records: Vec<Option<Record>> = counters.iter().map(|text| record(text)).collect();
 
         let (mut results, mut done) = (Vec::with_capacity(self.jobs.len()), 0);
         for Job { op, now, items } in &self.jobs {
             let (now, places) = (now.unwrap_or(server_now), done..done + items.len());
             done = places.end;
-            let answers = || {
-                items.iter().zip(&verdicts[places.clone()]).zip(&self.key_of_item[places.clone()])
-            };
-            if answers().any(|((_, verdict), _)| *verdict == b"x") {
-                results.push(Err(foreign()));
-                continue;
-            }
-            let admitted =
-                answers().all(|(((_, ask), verdict), _)| ask.shadow || verdict.starts_with(b"y"));
+            let asks = || places.clone().zip(items.iter().map(|(_, ask)| ask));
+            let met_foreign = places.clone().any(|item| verdict(item) == b'x');
+            let admitted = asks().all(|(item, ask)| ask.shadow || verdict(item) == b'y');
             let mut readings = Readings::new();
-            for (((_, ask), verdict), &key) in answers() {
-                let (ok, summary) = match verdict.split_first()? {
-                    (letter @ (b'y' | b'n'), summary) => (*letter == b'y', summary),
-                    _ => return None,
-                };
-                match (&mut records[key], ask.quota.algorithm().keeps_log()) {
-                    (None, _) => {}
-                    (_, true) => readings.push(log_reading(summary, ok, now)?),
-                    (Some(record), _) => {
-                        let reading = record.apply_one(*op, ask, admitted, now);
-                        // The two differ only on numbers that the script never wrote.
-                        if reading.ok == ok {
-                            readings.push(reading);
-                        }
+            for (item, ask) in asks() {
+                let ok = verdict(item) == b'y';
+                let reading = match &mut values[self.key_of_item[item]] {
+                    Value::LongLog => log_reading(summaries.next()?, ok, now)?,
+                    Value::Shown(record) if !met_foreign => {
+                        record.apply_one(*op, ask, admitted, now)
                     }
+                    _ => continue,
+                };
+                // The script and `Record` differ only on numbers that the script never wrote.
+                if reading.ok == ok && !met_foreign {
+                    readings.push(reading);
                 }
             }
             results.push(if readings.len() == items.len() { Ok(readings) } else { Err(foreign()) });
@@ -195,11 +194,35 @@ fn numbers(text: &[u8]) -> Option<[u64; 5]> {
     Some(numbers)
 }
 
-fn record(text: &[u8]) -> Option<Record> {
+/// What the script reports of a key.
+enum Value {
+    Shown(Record),
+    LongLog,
+    Foreign,
+}
+
+impl Value {
+    fn parse(text: &[u8]) -> Self {
+        let record = match text {
+            b"L" => return Self::LongLog,
+            [b'L', times @ ..] => log(times),
+            _ => counter(text),
+        };
+        record.map_or(Self::Foreign, Self::Shown)
+    }
+}
+
+fn counter(text: &[u8]) -> Option<Record> {
     let [spent_at, first, second, blocked_until, _] = numbers(text)?;
     let counter =
         Counter { spent_at, first: first.try_into().ok()?, second: second.try_into().ok()? };
     Some(Record::of_counter(counter, blocked_until))
+}
+
+fn log(times: &[u8]) -> Option<Record> {
+    let mut times = times.chunks(LOG_DIGITS).map(|time| Some(numbers(time)?[0]));
+    let blocked_until = times.next()??;
+    Some(Record::of_log(times.collect::<Option<_>>()?).with_penalty(blocked_until))
 }
 
 fn log_reading(summary: &[u8], ok: bool, now: Micros) -> Option<Reading> {
@@ -212,29 +235,34 @@ fn is_long_log(quota: &Quota) -> bool {
     quota.algorithm().keeps_log() && quota.limit() > LONGEST_WHOLE_LOG
 }
 
-fn digits(number: usize) -> [char; 2] {
-    [number / 64, number % 64].map(|digit| char::from(b'0' + digit as u8))
-}
-
-fn flag(is_set: bool) -> char {
-    if is_set { '1' } else { '0' }
+fn digits<const COUNT: usize>(number: u64) -> [char; COUNT] {
+    let digit = |place| (number >> (6 * (COUNT - 1 - place))) as u8 % 64;
+    std::array::from_fn(|place| char::from(b'0' + digit(place)))
 }
 
 fn encode_ask(op: Op, ask: &Ask, now: Option<Micros>) -> String {
     let Ask { quota, cost, shadow, block_for, waited } = *ask;
     let span = quota.lease_micros().unwrap_or(quota.window_micros());
-    let usual = [quota.limit().into(), quota.max_cost().into(), span, cost.into()];
+    let limit = quota.algorithm().is_bucket().then(|| quota.limit().into());
     let around = || now.unwrap_or_else(|| TimeSource::system().now());
     let edges = quota.period().and_then(|_| quota.period_edges(around())).into_iter().flatten();
     let rare = match op {
         Op::Settle { charged, stamp } => [block_for, shadow.into(), 0, charged.into(), stamp],
         _ => [block_for, shadow.into(), waited, 0, 0],
     };
-    let rare = (rare != [0; 5] || now.is_some()).then_some(rare).into_iter().flatten();
+    let rare = (rare != [0; 5] || now.is_some()).then_some(rare).into_iter().flatten().chain(now);
+
     let mut text = String::with_capacity(64);
     text.push(quota.algorithm().initial());
-    for number in usual.into_iter().chain(edges).chain(rare).chain(now) {
-        text.extend([" ", itoa::Buffer::new().format(number)]);
+    text.extend([quota.max_cost(), cost].into_iter().flat_map(|it| digits::<6>(it.into())));
+    text.extend(digits::<8>(span));
+    let (particular, rare) = (decimal(limit.into_iter().chain(edges)), decimal(rare));
+    if !(particular.is_empty() && rare.is_empty()) {
+        text.extend([",", &particular, ",", &rare]);
     }
     text
+}
+
+fn decimal(numbers: impl Iterator<Item = u64>) -> String {
+    Vec::from_iter(numbers.map(|number| number.to_string())).join(" ")
 }

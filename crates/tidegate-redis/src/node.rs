@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use foldhash::HashMap;
 use redis::{Cmd, Value};
 use tidegate_core::{Readings, StoreError};
-use tidegate_lua::{Job, Run, Script, SpareClock};
+use tidegate_lua::{Job, Run, Script, Server};
 use tidegate_store::batch::{Limits, Transport};
 
 use crate::{
@@ -27,12 +27,12 @@ type Results = Vec<Result<Readings, Failure>>;
 
 pub(crate) struct Node {
     pub(crate) link: Link,
-    clock: SpareClock,
+    server: Server,
 }
 
 impl Node {
     pub(crate) fn new(link: Link) -> Self {
-        Self { link, clock: SpareClock::default() }
+        Self { link, server: Server::default() }
     }
 
     /// Runs the jobs, and returns the result of each: `None` if it must be sent again with the time.
@@ -42,23 +42,28 @@ impl Node {
         jobs: Vec<&mut (Route, Job)>,
         deadline: Duration,
     ) -> Result<Vec<Option<Result<Readings, Failure>>>, StoreError> {
-        let (script, now) = (Script::redis(), self.clock.now());
+        let now = self.server.spare_time();
         let jobs = jobs.into_iter().map(|(route, job)| (*route, job.or_at(now)));
         let (runs, run_of_job) = group(jobs, session.layout)?;
         let mut replies = self
-            .pipeline(session, ["EVALSHA", &script.sha], &Vec::from_iter(&runs), deadline)
+            .pipeline(
+                session,
+                |script| self.server.command(script),
+                &Vec::from_iter(&runs),
+                deadline,
+            )
             .await?;
         let was_not_run =
             |reply: &Value| matches!(reply, Value::ServerError(e) if e.code() == "NOSCRIPT");
         if replies.iter().any(was_not_run) {
             let (places, again): (Vec<_>, Vec<_>) =
                 replies.iter_mut().zip(&runs).filter(|(reply, _)| was_not_run(reply)).unzip();
-            let resent = self.pipeline(session, ["EVAL", &script.text], &again, deadline).await?;
+            let resent = self.pipeline(session, Script::eval, &again, deadline).await?;
             places.into_iter().zip(resent).for_each(|(place, reply)| *place = reply);
         }
         let decode = |((_, run), reply): (&(Route, Run<'_>), Value)| {
             let reply = text_of(reply)?;
-            if now.is_none() && self.clock.is_asked_for(&reply) {
+            if now.is_none() && self.server.asks_for_time(&reply) {
                 return Ok(Vec::new().into_iter());
             }
             Ok::<_, Failure>(run.decode(&reply)?.into_iter())
@@ -71,11 +76,11 @@ impl Node {
         Ok(run_of_job.into_iter().map_while(next_result).collect())
     }
 
-    /// Sends the runs as one pipeline of `command`, and returns the reply to each.
+    /// Sends the runs as one pipeline, each after the words that `command` gives, and returns the reply to each.
     async fn pipeline(
         &self,
         session: &Arc<Session>,
-        [command, script]: [&str; 2],
+        command: impl Fn(&'static Script) -> [&'static str; 2],
         runs: &[&(Route, Run<'_>)],
         deadline: Duration,
     ) -> Result<Vec<Value>, StoreError> {
@@ -84,6 +89,7 @@ impl Node {
             if route.is_asking {
                 commands.cmd("ASKING");
             }
+            let [command, script] = command(run.script(false));
             let (count, bytes) =
                 (run.keys.len() + run.args.len() + 3, 72 * (run.keys.len() + run.args.len()));
             let mut eval = Cmd::with_capacity(count, bytes + script.len());
@@ -154,8 +160,10 @@ fn group<'a>(
     Ok((groups.into_iter().map(|(route, jobs)| (route, Run::new(jobs))).collect(), run_of_job))
 }
 
+/// A key may hold bytes that are not text, which must not fail the other keys of its run.
 fn text_of(reply: Value) -> Result<String, Failure> {
-    let reply = reply.extract_error().map_err(Failure::of)?;
-    let not_text = |error| unavailable("the script's reply is not text").caused_by(error).into();
-    redis::from_redis_value(reply).map_err(not_text)
+    match reply.extract_error().map_err(Failure::of)? {
+        Value::BulkString(bytes) => Ok(String::from_utf8_lossy(&bytes).into_owned()),
+        _ => Err(unavailable("the script's reply is not text").into()),
+    }
 }

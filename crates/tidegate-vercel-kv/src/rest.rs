@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use serde::Deserialize;
 use tidegate_core::{Readings, StoreError, StoreErrorKind};
-use tidegate_lua::{Job, Run, Script, SpareClock};
+use tidegate_lua::{Job, Run, Server};
 
 use crate::endpoint::Endpoint;
 
@@ -25,12 +25,12 @@ pub(crate) struct Database {
     pub(crate) endpoint: Endpoint,
     /// Whether it is an emulator or another front for Redis itself.
     is_plain_redis: AtomicBool,
-    clock: SpareClock,
+    server: Server,
 }
 
 impl Database {
     pub(crate) fn new(endpoint: Endpoint) -> Self {
-        Self { endpoint, is_plain_redis: false.into(), clock: SpareClock::default() }
+        Self { endpoint, is_plain_redis: false.into(), server: Server::default() }
     }
 
     /// Runs the jobs through `post`, which sends a body and returns the status and the reply. They
@@ -44,17 +44,18 @@ impl Database {
         Posted: Future<Output = Result<(u16, String), StoreError>>,
     {
         loop {
-            let (is_plain, now) = (self.is_plain_redis.load(Relaxed), self.clock.now());
-            let script = if is_plain { Script::redis() } else { Script::upstash() };
+            let (is_plain, now) = (self.is_plain_redis.load(Relaxed), self.server.spare_time());
             let run = Run::new(jobs.iter_mut().map(|job| job.or_at(now)).collect());
-            let (mut status, mut body) = post(command("EVALSHA", &script.sha, &run)).await?;
+            let script = run.script(!is_plain);
+            let (mut status, mut body) = post(command(self.server.command(script), &run)).await?;
             let mut reply = parse(&body);
             if says(&reply, &["NOSCRIPT"]) {
-                (status, body) = post(command("EVAL", &script.text, &run)).await?;
+                (status, body) = post(command(script.eval(), &run)).await?;
                 reply = parse(&body);
             }
             match reply {
-                Some(Reply::Result(reply)) if now.is_none() && self.clock.is_asked_for(&reply) => {}
+                Some(Reply::Result(reply))
+                    if now.is_none() && self.server.asks_for_time(&reply) => {}
                 Some(Reply::Result(reply)) if status == 200 => return run.decode(&reply),
                 _ if !is_plain && says(&reply, &FIRST_LINE_REJECTED) => {
                     self.is_plain_redis.store(true, Relaxed);
@@ -68,7 +69,7 @@ impl Database {
     }
 }
 
-fn command(name: &str, script: &str, run: &Run<'_>) -> String {
+fn command([name, script]: [&str; 2], run: &Run<'_>) -> String {
     let key_count = run.keys.len().to_string();
     let words = [name, script, &key_count].into_iter().chain(run.keys.iter().copied());
     let words: Vec<&str> = words.chain(run.args.iter().map(String::as_str)).collect();
