@@ -22,7 +22,8 @@ use tidegate_tests::Redis;
 use crate::support::PATIENT;
 
 const SECOND: Micros = 1_000_000;
-const HOUR: Micros = 3_600 * SECOND;
+const MINUTE: Micros = 60 * SECOND;
+const HOUR: Micros = 60 * MINUTE;
 const START: Micros = 1_800_000_000 * SECOND;
 
 /// A store that hands each call's keys and arguments to a function, which runs the script.
@@ -174,6 +175,12 @@ async fn the_released_script_and_this_one_share_a_limit() {
             passed += passes(&store, ask, 2).await;
         }
         assert_eq!(passed, 200, "{algorithm}");
+
+        // A penalty on the server's clock holds for a cost that would fit.
+        let ask = Ask { block_for: HOUR, ..Ask::new(at_once(algorithm, 3, "365d"), 2) };
+        assert_eq!(passes(&store, ask, 2).await, 1);
+        let small = call(Op::Charge, Ask::new(ask.quota, 1), None);
+        assert!(!released_script_passes(&mut released, &small), "{algorithm}");
     }
     compare_on_one_key(&redis, Quota::sliding_log(400, "1h").unwrap(), 2_000, 100).await;
 }
@@ -418,14 +425,41 @@ async fn a_server_clock_that_steps_back_locks_nobody_out_and_grants_nothing() {
 
 #[tokio::test]
 #[ignore = "needs redis-server: run tests/run.sh"]
+async fn a_penalty_moves_back_with_the_servers_clock() {
+    let (redis, clock) = (Redis::start(), Arc::new(AtomicU64::default()));
+    let store = with_server_clock(&redis, clock.clone());
+    for algorithm in Algorithm::ALL {
+        let ask = Ask { block_for: 10 * MINUTE, ..Ask::new(at_once(algorithm, 2, "1m"), 1) };
+        let stepped = START - HOUR;
+        for (time, passed) in
+            [(START, 2), (stepped, 0), (stepped + 10 * MINUTE - 1, 0), (stepped + 11 * MINUTE, 2)]
+        {
+            clock.store(time, Relaxed);
+            assert_eq!(passes(&store, ask, 3).await, passed, "{algorithm} at {time}");
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server: run tests/run.sh"]
 async fn a_debt_or_a_long_penalty_is_not_taken_for_a_step_of_the_clock() {
     let (redis, clock) = (Redis::start(), Arc::new(AtomicU64::new(START)));
     let store = with_server_clock(&redis, clock.clone());
     let quota = Quota::token_bucket(10, "10m").unwrap();
     run(&store, Op::Settle { charged: 0, stamp: 0 }, Ask::new(quota, 70), None).await;
     for (minutes, passed) in [(0, 0), (60, 0), (61, 1)] {
-        clock.store(START + minutes * 60 * SECOND, Relaxed);
+        clock.store(START + minutes * MINUTE, Relaxed);
         assert_eq!(passes(&store, Ask::new(quota, 1), 2).await, passed, "after {minutes} min");
+    }
+
+    // The same debt under a short penalty.
+    redis.run::<()>("FLUSHALL");
+    clock.store(START, Relaxed);
+    run(&store, Op::Settle { charged: 0, stamp: 0 }, Ask::new(quota, 70), None).await;
+    for (minutes, passed) in [(0, 0), (0, 0), (59, 0), (61, 1)] {
+        clock.store(START + minutes * MINUTE, Relaxed);
+        let ask = Ask { block_for: MINUTE, ..Ask::new(quota, 1) };
+        assert_eq!(passes(&store, ask, 2).await, passed, "after {minutes} min, with a penalty");
     }
 
     for algorithm in Algorithm::ALL {

@@ -44,6 +44,15 @@ local function expiry_grid(window, rate)
   return span < SECOND and SECOND or span < LONGEST and span - span % SECOND or LONGEST
 end
 
+-- A penalty takes the note's place, and a debt can put a bucket's end any distance ahead. To show a
+-- step of the clock all the same, n zeros before the penalty's end say that the bucket had at most
+-- 2^n seconds to drain.
+local function penalty_text(blocked_until, to_drain)
+  local zeros = '0'
+  while 2^#zeros * SECOND < to_drain do zeros = zeros .. '0' end
+  return format('%s%016d', zeros, blocked_until)
+end
+
 local function bucket_step(ask, cost, now, commit, empty_at, rounding, rate)
   if cost < 0 then
     if empty_at <= now or rounding >= rate then return true end

@@ -102,6 +102,8 @@ for position = 3, #program, 7 do
           elseif blocked_until > 0 and blocked_until * SECOND <= spent_at and ask.noted_format then -- A note.
             written_at, blocked_until, grid = blocked_until * SECOND, 0, expiry_grid(ask.window, second)
             moved_from = spent_at > now and second == ask.limit and first < second and spent_at
+          elseif #fourth > TIME_DIGITS then -- A penalty with zeros in front; see `penalty_text`.
+            written_at = spent_at - 2^(#fourth - TIME_DIGITS) * SECOND
           --#end
           end
         end
@@ -195,14 +197,16 @@ for position = 3, #program, 7 do
         end
         if is_log then
           spare_log, text, appends = first, log_to_write(first, blocked_until)
-        elseif blocked_until > 0 then
-          text = format('%d %d %d %d', spent_at, first, second, blocked_until)
         --#if buckets
+        elseif changed_by.noted_format and blocked_until > 0 then
+          text = format('%d %d %d %s', spent_at, first, second, penalty_text(blocked_until, spent_at - now))
         elseif changed_by.noted_format then
           grid = expiry_grid(ask.window, second)
           text = second == changed_by.limit and format(changed_by.noted_format, spent_at, first)
             or format('%d %d %d %s', spent_at, first, second, server_seconds)
         --#end
+        elseif blocked_until > 0 then
+          text = format('%d %d %d %d', spent_at, first, second, blocked_until)
         else
           text = format('%d %d %d', spent_at, first, second)
         end
