@@ -10,7 +10,7 @@ use std::{
 use futures_util::future::{Either, select, try_join_all};
 use tidegate_core::{BoxFuture, Op, Reading, Readings, StoreError, StoreErrorKind};
 use tidegate_memory::{Clock, SystemClock};
-use tidegate_store::{Call, Item, Store, run_split};
+use tidegate_store::{Call, Item, Store, no_answer, run_split};
 use worker::{
     Env, Method, ObjectNamespace, Request, RequestInit,
     js_sys::{Math, Uint8Array},
@@ -132,7 +132,7 @@ impl DurableObjectStore {
                 return StoreError::new(StoreErrorKind::Overloaded, message);
             }
             SystemClock.sleep_until(sent.saturating_add(call.deadline)).await;
-            call.missed(call.deadline)
+            no_answer(call.deadline)
         };
         match select(pin!(self.ask_object(&call)), pin!(give_up)).await {
             Either::Left((answer, _)) => {

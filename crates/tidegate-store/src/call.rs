@@ -42,11 +42,11 @@ impl Call {
     pub fn asks(&self) -> Vec<Ask> {
         self.items.iter().map(|item| item.ask).collect()
     }
+}
 
-    /// The error of this call when it has had no answer for `waited`.
-    pub fn missed(&self, waited: Duration) -> StoreError {
-        StoreError::new(StoreErrorKind::Timeout, format!("no answer in {waited:?}"))
-    }
+/// The error of a store that has given no answer for `waited`.
+pub fn no_answer(waited: Duration) -> StoreError {
+    StoreError::new(StoreErrorKind::Timeout, format!("no answer in {waited:?}"))
 }
 
 /// One counter of a [`Call`]. The rule, the key and the quota's [`Quota::counter_kind`] together name

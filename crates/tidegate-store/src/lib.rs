@@ -13,6 +13,6 @@ mod memory;
 mod split;
 pub mod tls;
 
-pub use call::{Call, Item};
+pub use call::{Call, Item, no_answer};
 pub use contract::Store;
 pub use split::run_split;

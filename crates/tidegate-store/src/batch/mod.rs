@@ -21,7 +21,7 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use crate::{Call, deadline::within};
+use crate::{Call, deadline::within, no_answer};
 
 /// The way to one server.
 pub trait Transport: Send + Sync + 'static {
@@ -189,7 +189,5 @@ pub async fn in_time<T>(
     limit: Duration,
     work: impl Future<Output = Result<T, StoreError>>,
 ) -> Result<T, StoreError> {
-    within(limit, work).await.unwrap_or_else(|| {
-        Err(StoreError::new(StoreErrorKind::Timeout, format!("no answer in {limit:?}")))
-    })
+    within(limit, work).await.unwrap_or_else(|| Err(no_answer(limit)))
 }

@@ -10,7 +10,7 @@ use std::{
 
 use tidegate_core::{Op, Readings, StoreError, StoreErrorKind, micros};
 use tidegate_memory::{LogThrottle, TimeSource};
-use tidegate_store::{Call, Item, Store};
+use tidegate_store::{Call, Item, Store, no_answer};
 
 use crate::{
     runtime::{self, Instant},
@@ -99,7 +99,7 @@ impl GuardedStore {
                 Err(StoreError::new(StoreErrorKind::Unavailable, message))
             }
             Some(answer) => answer,
-            None => Err(call.missed(self.deadline)),
+            None => Err(no_answer(self.deadline)),
         };
         self.telemetry.called(started, answer.is_err());
         if answer.is_ok() {
