@@ -7,7 +7,7 @@ use std::{
 
 use sqlx::{ConnectOptions, Error, PgConnection, PgPool, postgres::PgConnectOptions};
 use tidegate_core::{Ask, Readings, StoreError};
-use tidegate_store::batch::{Limits, Transport, in_time};
+use tidegate_store::batch::{Limits, Transport, outlasting};
 
 use crate::{
     error::{LOCK_TIMEOUT, UNDEFINED_TABLE, code, describe},
@@ -142,7 +142,6 @@ impl Transport for Database {
 
     async fn send(&self, jobs: &mut [Job], deadline: Duration) -> Result<Results, StoreError> {
         let transaction = async { self.transact(jobs, deadline).await.map_err(describe) };
-        // The callers give up first, so that a short pause costs no connection.
-        in_time(deadline.saturating_mul(2), transaction).await
+        outlasting(deadline, transaction).await
     }
 }

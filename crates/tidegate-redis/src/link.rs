@@ -11,7 +11,7 @@ use std::{
 use futures_util::{FutureExt, future::Shared};
 use redis::{Pipeline, Value};
 use tidegate_core::{BoxFuture, StoreError};
-use tidegate_store::batch::in_time;
+use tidegate_store::batch::{in_time, outlasting};
 use tokio::time::Instant;
 
 use crate::{
@@ -116,9 +116,8 @@ impl Link {
         commands: &Pipeline,
         deadline: Duration,
     ) -> Result<Vec<Value>, StoreError> {
-        // The callers give up first, so that a short pause costs no connection.
         let exchange = async { session.connection.send(commands).await.map_err(describe) };
-        let replies = in_time(deadline.saturating_mul(2), exchange).await;
+        let replies = outlasting(deadline, exchange).await;
         // A demoted primary keeps answering, so only a new connection can find the new one.
         let is_demoted = replies.iter().flatten().any(
             |reply| matches!(reply, Value::ServerError(error) if is_from_replica(&error.clone().into())),

@@ -7,7 +7,7 @@ use tidegate_core::{Readings, StoreError, StoreErrorKind};
 use tidegate_lua::Job;
 use tidegate_store::{
     Call,
-    batch::{Batcher, Limits, PerRuntime, Transport, in_time},
+    batch::{Batcher, Limits, PerRuntime, Transport, outlasting},
     tls,
 };
 
@@ -83,8 +83,7 @@ impl Http {
             let (endpoint, kind) = (&self.database.endpoint, StoreErrorKind::Unavailable);
             endpoint.error(kind, "the request failed", &causes(&error)).caused_by(error)
         };
-        // The callers give up first, so that a short pause costs no connection.
-        in_time(deadline.saturating_mul(2), async { exchange.await.map_err(failed) }).await
+        outlasting(deadline, async { exchange.await.map_err(failed) }).await
     }
 }
 

@@ -12,7 +12,7 @@ use tidegate::{
     Clock, Limiter, MemoryStore, OnStoreError, Rule, Rules,
     store::{BoxFuture, Call, Readings, Store, StoreError, StoreErrorKind},
 };
-use tidegate_store::batch::{Batcher, Limits, Transport, in_time};
+use tidegate_store::batch::{Batcher, Limits, Transport, outlasting};
 use tokio::time::{Instant, advance, sleep, sleep_until};
 
 use crate::support::PausedClock;
@@ -124,7 +124,7 @@ impl Transport for Link {
         calls: &mut [Call],
         deadline: Duration,
     ) -> Result<Vec<Answer>, StoreError> {
-        in_time(2 * deadline, self.exchange(calls)).await
+        outlasting(deadline, self.exchange(calls)).await
     }
 }
 

@@ -37,7 +37,7 @@ pub trait Transport: Send + Sync + 'static {
     fn work(job: &Self::Job) -> Duration;
 
     /// Sends the jobs together, and returns each one's result. The batch keeps its place in flight
-    /// until this ends, so it must give up once the callers' `deadline` is well past.
+    /// until this ends, so it must give up in time; see [`outlasting`].
     fn send(
         &self,
         jobs: &mut [Self::Job],
@@ -190,4 +190,17 @@ pub async fn in_time<T>(
     work: impl Future<Output = Result<T, StoreError>>,
 ) -> Result<T, StoreError> {
     within(limit, work).await.unwrap_or_else(|| Err(no_answer(limit)))
+}
+
+/// [`in_time`] for an exchange with the server. It outlasts the callers' `deadline`, so that they
+/// give up first and a short pause costs no connection.
+///
+/// # Errors
+///
+/// As for [`in_time`].
+pub async fn outlasting<T>(
+    deadline: Duration,
+    exchange: impl Future<Output = Result<T, StoreError>>,
+) -> Result<T, StoreError> {
+    in_time(deadline.saturating_mul(2), exchange).await
 }
