@@ -3,11 +3,12 @@
 //! An outage hands decisions to `on_store_error`, and a flood must not be able to cause one.
 
 use std::{
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Mutex, MutexGuard},
     time::Duration,
 };
 
 use tidegate_core::Digest;
+use tidegate_store::lock;
 
 /// Cloudflare's words for the load on one object, and for the load of a whole account.
 const OVERLOAD_PHRASES: [&str; 3] =
@@ -41,6 +42,6 @@ impl LastAnswers {
     }
 
     fn slot(&self, object: Digest) -> MutexGuard<'_, LastAnswer> {
-        self.0[usize::from(object.0[0])].lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0[usize::from(object.0[0])])
     }
 }

@@ -1,13 +1,13 @@
 //! One transaction for each batch: lock the rows, apply the calls, write what changed.
 
-use std::{
-    sync::{Mutex, MutexGuard, PoisonError},
-    time::Duration,
-};
+use std::{sync::Mutex, time::Duration};
 
 use sqlx::{ConnectOptions, Error, PgConnection, PgPool, postgres::PgConnectOptions};
 use tidegate_core::{Ask, Readings, StoreError};
-use tidegate_store::batch::{Limits, Transport, outlasting};
+use tidegate_store::{
+    batch::{Limits, Transport, outlasting},
+    lock,
+};
 
 use crate::{
     error::{LOCK_TIMEOUT, UNDEFINED_TABLE, code, describe},
@@ -41,10 +41,6 @@ pub(crate) struct Database {
 }
 
 type Results = Vec<Result<Readings, StoreError>>;
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 impl Database {
     pub(crate) fn new(source: Source) -> Self {

@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc, Mutex,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
@@ -11,7 +11,10 @@ use std::{
 use futures_util::{FutureExt, future::Shared};
 use redis::{Pipeline, Value};
 use tidegate_core::{BoxFuture, StoreError};
-use tidegate_store::batch::{in_time, outlasting};
+use tidegate_store::{
+    batch::{in_time, outlasting},
+    lock,
+};
 use tokio::time::Instant;
 
 use crate::{
@@ -50,10 +53,6 @@ struct Server {
 struct State {
     current: Option<Connecting>,
     last_used: Option<Instant>,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Link {

@@ -8,7 +8,7 @@ mod queue;
 mod round_trip;
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
 
@@ -21,7 +21,7 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use crate::{Call, deadline::within, no_answer};
+use crate::{Call, deadline::within, lock, no_answer};
 
 /// The way to one server.
 pub trait Transport: Send + Sync + 'static {
@@ -103,7 +103,7 @@ impl<T: Transport> Batcher<T> {
             .fold(0, |flow: u128, item| flow.rotate_left(1) ^ u128::from_le_bytes(item.key.0));
         let (work, waiting) = (T::work(&job), Waiting { job, deadline: call.deadline, answer });
         {
-            let mut state = self.0.state();
+            let mut state = lock(&self.0.state);
             if !state.queue.push(flow as u64, work, waiting) {
                 let message = "too many calls are waiting for the store";
                 return Err(StoreError::new(StoreErrorKind::Overloaded, message).into());
@@ -117,10 +117,6 @@ impl<T: Transport> Batcher<T> {
 }
 
 impl<T: Transport> Shared<T> {
-    fn state(&self) -> MutexGuard<'_, State<T>> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Follows each change to the queue, and sees that a task will take the next batch.
     fn dispatch(self: &Arc<Self>, mut state: MutexGuard<'_, State<T>>) {
         let Some(due) = state.queue.due() else { return };
@@ -143,7 +139,7 @@ impl<T: Transport> Shared<T> {
     async fn collect(self: &Arc<Self>) -> Option<Batch<Waiting<T>>> {
         loop {
             let due = {
-                let mut state = self.state();
+                let mut state = lock(&self.state);
                 let batch = state.queue.take(Instant::now());
                 match state.queue.due() {
                     Some(due) if batch.is_none() => due,
@@ -174,7 +170,7 @@ impl<T: Transport> Shared<T> {
             // The callers just answered may call again; let them, so that the next batch is fuller.
             tokio::task::yield_now().await;
         }
-        let mut state = self.state();
+        let mut state = lock(&self.state);
         state.queue.finish(receipt, answered_at);
         self.dispatch(state);
     }

@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError, Weak,
+        Arc, Mutex, Weak,
         atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
@@ -10,7 +10,7 @@ use std::{
 
 use tidegate_core::{Op, Readings, StoreError, StoreErrorKind, micros};
 use tidegate_memory::{LogThrottle, TimeSource};
-use tidegate_store::{Call, Item, Store, no_answer};
+use tidegate_store::{Call, Item, Store, lock, no_answer};
 
 use crate::{
     runtime::{self, Instant},
@@ -108,10 +108,6 @@ impl GuardedStore {
         answer
     }
 
-    fn outage(&self) -> MutexGuard<'_, Option<Outage>> {
-        self.outage.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn age(&self) -> u64 {
         micros(self.created.elapsed()) + 1
     }
@@ -122,7 +118,7 @@ impl GuardedStore {
         if !self.is_open.load(Relaxed) {
             return;
         }
-        let mut outage = self.outage();
+        let mut outage = lock(&self.outage);
         if outage.take().is_some() {
             self.is_open.store(false, Relaxed);
             self.telemetry.breaker_moved(false);
@@ -138,7 +134,7 @@ impl GuardedStore {
         if failures < FAILURES_TO_OPEN || !is_silent {
             return;
         }
-        let mut outage = self.outage();
+        let mut outage = lock(&self.outage);
         if outage.is_some() {
             return;
         }
@@ -155,7 +151,7 @@ impl GuardedStore {
 
     /// Fails while the breaker is open, unless this call is to be the probe.
     fn ask_breaker(self: &Arc<Self>) -> Result<(), StoreError> {
-        let mut outage = self.outage();
+        let mut outage = lock(&self.outage);
         let Some(outage) = &mut *outage else { return Ok(()) };
         if runtime::CAN_SPAWN {
             if outage.prober.strong_count() == 0 {
@@ -176,7 +172,7 @@ impl GuardedStore {
             loop {
                 runtime::sleep(PROBE_PAUSE).await;
                 match store.upgrade() {
-                    Some(store) if store.outage().as_ref().is_some_and(is_mine) => {
+                    Some(store) if lock(&store.outage).as_ref().is_some_and(is_mine) => {
                         store.probe().await
                     }
                     _ => return,

@@ -2,13 +2,14 @@
 //! and tells the fallback where to start. Nothing here reads a clock or does I/O.
 
 use std::sync::{
-    Mutex, MutexGuard, PoisonError,
+    Mutex, MutexGuard,
     atomic::{AtomicU64, Ordering::SeqCst},
 };
 
 use foldhash::HashMap;
 use smallvec::SmallVec;
 use tidegate_core::{Ask, Micros, Op, Reading, Record};
+use tidegate_store::lock;
 
 use super::last_read::{Forecast, LastRead};
 use crate::demand::{Demand, Source};
@@ -96,7 +97,7 @@ impl Watch {
 
 impl ReadingCache {
     fn shard(&self, id: u64) -> MutexGuard<'_, Shard> {
-        self.shards[id as usize % SHARDS].lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.shards[id as usize % SHARDS])
     }
 
     /// A call on the counters `ids` that is sent `now`.

@@ -6,7 +6,7 @@
 
 use std::{
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc, Mutex,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
@@ -14,6 +14,7 @@ use std::{
 
 use foldhash::HashMap;
 use tidegate_core::{Algorithm, Ask, Micros};
+use tidegate_store::lock;
 
 use crate::{active_rule::ActiveRule, demand::Demand};
 
@@ -60,23 +61,19 @@ pub(super) fn usable_until(charge: &Demand) -> Micros {
 }
 
 impl Spares {
-    fn lock(&self) -> MutexGuard<'_, HashMap<u64, Pile>> {
-        self.by_counter.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
         self.counters.load(Relaxed) == 0
     }
 
     pub(super) fn has_counter(&self, id: u64) -> bool {
-        !self.is_empty() && self.lock().contains_key(&id)
+        !self.is_empty() && lock(&self.by_counter).contains_key(&id)
     }
 
     /// Adds a spare, and says whether its counter is new here. The caller must then call
     /// [`Spares::take_idle`] in each [`IDLE`], for as long as that says so.
     pub(super) fn add(&self, id: u64, spare: Spare) -> bool {
-        let mut piles = self.lock();
+        let mut piles = lock(&self.by_counter);
         let before = piles.len();
         let pile = piles.entry(id).or_default();
         pile.spares.push(spare);
@@ -93,7 +90,7 @@ impl Spares {
         now: Micros,
         unusable: &mut Vec<Spare>,
     ) -> Option<Spare> {
-        let mut piles = self.lock();
+        let mut piles = lock(&self.by_counter);
         let pile = piles.get_mut(&id)?;
         while let Some(spare) = pile.spares.pop() {
             pile.untaken = pile.untaken.min(pile.spares.len());
@@ -107,7 +104,7 @@ impl Spares {
 
     /// Ends a period. Gives the spares that nobody took in it, and whether the counter stays.
     pub(super) fn take_idle(&self, id: u64) -> (Vec<Spare>, bool) {
-        let mut piles = self.lock();
+        let mut piles = lock(&self.by_counter);
         let pile = piles.entry(id).or_default();
         let idle = pile.spares.drain(..pile.untaken).collect();
         pile.untaken = pile.spares.len();
