@@ -44,7 +44,7 @@ pub struct Ask {
 impl Ask {
     /// A plain ask: enforced, with no penalty.
     #[inline]
-    pub fn new(quota: Quota, cost: u32) -> Self {
+    pub const fn new(quota: Quota, cost: u32) -> Self {
         Self { quota, cost, shadow: false, block_for: 0, waited: 0 }
     }
 }

@@ -39,10 +39,18 @@ pub fn unwrap_ipv4(address: IpAddr) -> IpAddr {
 
 /// A client's key, built from anything that is [`ToKey`]. Keys are often secrets, so `Debug`
 /// shows nothing of it.
-#[derive(Clone, Default)]
-pub struct Key(KeyBytes);
+#[derive(Clone)]
+pub struct Key {
+    bytes: KeyBytes,
+    /// Whether any part is an [`IPV6_WHOLE`].
+    is_ungrouped: bool,
+}
 
 impl Key {
+    /// The key with no parts.
+    #[doc(hidden)]
+    pub const EMPTY: Self = Self { bytes: KeyBytes::EMPTY, is_ungrouped: false };
+
     /// The key of `value`.
     #[inline]
     pub fn new(value: impl ToKey) -> Self {
@@ -55,7 +63,7 @@ impl Key {
     #[doc(hidden)]
     #[inline(always)]
     pub fn as_bytes(&self) -> &[u8] {
-        &self.0
+        &self.bytes
     }
 
     /// What shared stores keep in place of the key.
@@ -68,35 +76,36 @@ impl Key {
     #[doc(hidden)]
     #[inline(always)]
     pub fn group_ipv6(&mut self, prefix: u8) {
-        let is_one_text = |bytes: &[u8]| matches!(bytes, [TEXT, length, 0, 0, 0, text @ ..] if usize::from(*length) == text.len());
-        if self.0.len() > 16 && !is_one_text(&self.0) {
+        if self.is_ungrouped {
             self.group_whole_addresses(prefix);
         }
     }
 
     fn group_whole_addresses(&mut self, prefix: u8) {
         while let Some(at) = self.first_whole_address() {
-            let address = Ipv6Addr::from(std::array::from_fn::<u8, 16, _>(|n| self.0[at + 1 + n]));
+            let address =
+                Ipv6Addr::from(std::array::from_fn::<u8, 16, _>(|n| self.bytes[at + 1 + n]));
             // Each address of a local NAT64 prefix (RFC 8215) stands for another IPv4 client.
             let is_translated = matches!(address.segments(), [0x64, 0xff9b, 1, ..]);
             let prefix = if is_translated { 128 } else { prefix };
             let network =
                 (address.to_bits() & !u128::MAX.unbounded_shr(prefix.into())).to_be_bytes();
             let (before, after, mut grouped) =
-                (&self.0[..at], &self.0[at + 17..], KeyBytes::default());
+                (&self.bytes[..at], &self.bytes[at + 17..], KeyBytes::EMPTY);
             match prefix {
                 DEFAULT_IPV6_PREFIX => grouped.extend([before, &[IPV6_56], &network[..7], after]),
                 _ => grouped.extend([before, &[IPV6_PREFIX, prefix], &network, after]),
             }
-            self.0 = grouped;
+            self.bytes = grouped;
         }
+        self.is_ungrouped = false;
     }
 
     /// The address that is the whole key, unless [`Key::group_ipv6`] has reduced it.
     #[doc(hidden)]
     #[inline]
     pub fn as_address(&self) -> Option<IpAddr> {
-        match self.0.split_first()? {
+        match self.bytes.split_first()? {
             (&IPV4, octets) => <[u8; 4]>::try_from(octets).ok().map(IpAddr::from),
             (&IPV6_WHOLE, octets) => <[u8; 16]>::try_from(octets).ok().map(IpAddr::from),
             _ => None,
@@ -117,7 +126,7 @@ impl Key {
     fn parts(&self) -> impl Iterator<Item = (usize, u8)> {
         let mut next = 0;
         std::iter::from_fn(move || {
-            let (at, (&tag, rest)) = (next, self.0.get(next..)?.split_first()?);
+            let (at, (&tag, rest)) = (next, self.bytes.get(next..)?.split_first()?);
             next += 1 + match tag {
                 TEXT => 4 + u32::from_le_bytes(*rest.first_chunk()?) as usize,
                 IPV4 => 4,
@@ -131,10 +140,17 @@ impl Key {
 
     fn grouped_by_default(&self) -> Cow<'_, Self> {
         let mut key = Cow::Borrowed(self);
-        if self.first_whole_address().is_some() {
+        if self.is_ungrouped {
             key.to_mut().group_ipv6(DEFAULT_IPV6_PREFIX);
         }
         key
+    }
+}
+
+impl Default for Key {
+    #[inline(always)]
+    fn default() -> Self {
+        Self::EMPTY
     }
 }
 
@@ -148,7 +164,7 @@ impl Eq for Key {}
 
 impl Hash for Key {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.grouped_by_default().0.hash(state);
+        self.grouped_by_default().bytes.hash(state);
     }
 }
 
@@ -202,7 +218,8 @@ pub trait ToKey {
 impl ToKey for Key {
     #[inline(always)]
     fn append_to(&self, key: &mut Key) {
-        key.0.extend([&self.0]);
+        key.bytes.extend([&self.bytes]);
+        key.is_ungrouped |= self.is_ungrouped;
     }
 }
 
@@ -210,7 +227,7 @@ impl ToKey for [u8] {
     #[inline(always)]
     fn append_to(&self, key: &mut Key) {
         // The length keeps ("ab", "c") apart from ("a", "bc").
-        key.0.extend([&[TEXT], &(self.len() as u32).to_le_bytes(), self]);
+        key.bytes.extend([&[TEXT], &(self.len() as u32).to_le_bytes(), self]);
     }
 }
 
@@ -225,8 +242,11 @@ impl ToKey for IpAddr {
     #[inline(always)]
     fn append_to(&self, key: &mut Key) {
         match unwrap_ipv4(*self) {
-            IpAddr::V4(address) => key.0.extend([&[IPV4], &address.octets()]),
-            IpAddr::V6(address) => key.0.extend([&[IPV6_WHOLE], &address.octets()]),
+            IpAddr::V4(address) => key.bytes.extend([&[IPV4], &address.octets()]),
+            IpAddr::V6(address) => {
+                key.bytes.extend([&[IPV6_WHOLE], &address.octets()]);
+                key.is_ungrouped = true;
+            }
         }
     }
 }

@@ -15,14 +15,9 @@ pub(crate) struct KeyBytes {
     spilled: Option<Box<[u8]>>,
 }
 
-impl Default for KeyBytes {
-    #[inline(always)]
-    fn default() -> Self {
-        Self { inline: [0; INLINE], inline_length: 0, spilled: None }
-    }
-}
-
 impl KeyBytes {
+    pub(crate) const EMPTY: Self = Self { inline: [0; INLINE], inline_length: 0, spilled: None };
+
     #[inline(always)]
     pub(crate) fn extend<const N: usize>(&mut self, pieces: [&[u8]; N]) {
         let mut end = usize::from(self.inline_length);

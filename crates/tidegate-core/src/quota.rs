@@ -111,6 +111,17 @@ pub struct Quota {
 const _: () = assert!(size_of::<Quota>() == 32);
 
 impl Quota {
+    /// A constant that holds the place of a real quota.
+    #[doc(hidden)]
+    pub const PLACEHOLDER: Self = Self {
+        algorithm: Algorithm::FixedWindow,
+        limit: NonZeroU32::MIN,
+        capacity: 1,
+        window: NonZeroU64::MIN,
+        span: 0,
+        span_extra: 0,
+    };
+
     /// `limit` in a window that slides: a sliding log up to a limit of 20, a sliding window above.
     pub fn new(limit: u32, window: impl IntoDuration) -> Result<Self, ConfigError> {
         if limit <= LARGEST_DEFAULT_LOG {

@@ -34,14 +34,14 @@ pub enum Usage {
 impl Reading {
     /// The reading of a counter without a penalty.
     #[inline]
-    pub fn of_counter(counter: Counter, ok: bool, now: Micros) -> Self {
+    pub const fn of_counter(counter: Counter, ok: bool, now: Micros) -> Self {
         Self { now, ok, usage: Usage::Counter(counter), blocked_until: 0 }
     }
 
     /// The reading of a key that was not consulted, and so counts as having room.
     #[inline]
-    pub fn untouched(now: Micros) -> Self {
-        Self::of_counter(Counter::default(), true, now)
+    pub const fn untouched(now: Micros) -> Self {
+        Self::of_counter(Counter { spent_at: 0, first: 0, second: 0 }, true, now)
     }
 
     /// The outcome of the charge or peek, of `cost` under `quota`, that gave this reading.

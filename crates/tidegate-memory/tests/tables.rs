@@ -33,7 +33,7 @@ fn run(op: Op, counters: &[(&Table, u32, Ask)], now: Micros) -> Result<Vec<Readi
         ask,
         reading,
     });
-    Table::run(op, &mut Vec::from_iter(entries), || now)?;
+    Table::run(&op, &mut Vec::from_iter(entries), || now)?;
     Ok(readings)
 }
 

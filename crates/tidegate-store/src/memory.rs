@@ -34,7 +34,7 @@ fn run_on_tables(store: &MemoryStore, call: &Call) -> Result<Readings, StoreErro
         entries.push(Entry { table, id, ask: &item.ask, reading });
     }
     let clock = || call.now.unwrap_or_else(|| TimeSource::system().now());
-    Table::run(call.op, &mut entries, clock)
+    Table::run(&call.op, &mut entries, clock)
         .map_err(|_| StoreError::new(StoreErrorKind::Overloaded, CheckError::TableFull))?;
     Ok(readings)
 }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, LazyLock, Mutex, PoisonError, RwLock, atomic::Ordering::Relaxed};
 
 use smallvec::SmallVec;
-use tidegate_core::{Ask, CheckError, Key, Micros, Op, Quota, Reading};
+use tidegate_core::{Ask, CheckError, Micros, Op, Quota};
 use tidegate_memory::{Bounds, Entry, MemoryStore, Table, TimeSource};
 
 use crate::{
@@ -107,17 +107,16 @@ impl ActiveRule {
     /// A demand at the rule's own quota, with an empty key. `index` is the rule's in its snapshot.
     #[inline(always)]
     pub(crate) fn demand(&self, index: usize, cost: u32) -> Demand {
+        let mut demand = Demand::BLANK;
+        self.fill(&mut demand, index, cost);
+        demand
+    }
+
+    /// Makes a [`Demand::BLANK`] into [`ActiveRule::demand`] in place.
+    #[inline(always)]
+    pub(crate) fn fill(&self, demand: &mut Demand, index: usize, cost: u32) {
         let Policy { quota, shadow, block_for, .. } = self.policy;
-        Demand {
-            rule: index,
-            key: Key::default(),
-            ask: Ask { shadow, block_for, ..Ask::new(quota, cost) },
-            reading: Reading::untouched(0),
-            source: Source::Memory,
-            is_overridden: false,
-            is_stand_in: false,
-            former: Vec::new(),
-        }
+        (demand.rule, demand.ask) = (index, Ask { shadow, block_for, ..Ask::new(quota, cost) });
     }
 
     /// The demand of a request that the rule does not count. It always passes.
@@ -140,7 +139,7 @@ impl ActiveRule {
     #[inline(always)]
     pub(crate) fn count(&self, demand: &Demand, verdict: Verdict) {
         if demand.source != Source::Disabled {
-            let is_degraded = demand.is_degraded();
+            let is_degraded = demand.standing().is_degraded();
             self.seen.telemetry.decided(&self.policy.name, verdict, is_degraded, &self.table);
         }
         if demand.is_overridden {
@@ -193,7 +192,7 @@ impl ActiveRule {
 /// Runs `op` on this process's tables, in one atomic step.
 #[inline(always)]
 pub(crate) fn run_in_memory(
-    op: Op,
+    op: &Op,
     rules: &[ActiveRule],
     demands: &mut [Demand],
     time: &TimeSource,
@@ -212,5 +211,8 @@ pub(crate) fn run_in_memory(
             Table::run(op, &mut entries, || time.now())
         }
     };
-    ran.map_err(|full| (demands[full].rule, CheckError::TableFull.into()))
+    match ran {
+        Ok(()) => Ok(()),
+        Err(full) => Err((demands[full].rule, CheckError::TableFull.into())),
+    }
 }

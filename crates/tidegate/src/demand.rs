@@ -1,10 +1,9 @@
 //! What one rule asks of one key's counter, and its answer.
 
-use std::cmp::Reverse;
-
 use tidegate_core::{Ask, Key, LogSummary, Outcome, Quota, Reading, Usage};
 
-use crate::cause::Cause;
+pub(crate) use crate::standing::Source;
+use crate::{cause::Cause, standing::Standing};
 
 /// What one rule asks of one key's counter and, once it has run, the answer.
 #[derive(Clone)]
@@ -31,12 +30,29 @@ pub(crate) struct FormerCounter {
 }
 
 impl Demand {
+    /// A demand is put in its place blank and filled in there, since moving one that was just
+    /// written costs as much as deciding it.
+    pub(crate) const BLANK: Self = Self {
+        rule: 0,
+        key: Key::EMPTY,
+        ask: Ask::new(Quota::PLACEHOLDER, 0),
+        reading: Reading::untouched(0),
+        source: Source::Memory,
+        is_overridden: false,
+        is_stand_in: false,
+        former: Vec::new(),
+    };
+
     #[inline(always)]
+    pub(crate) fn standing(&self) -> Standing {
+        let &Self {
+            rule, ask: Ask { quota, cost, shadow, .. }, reading, source, is_stand_in, ..
+        } = self;
+        Standing { rule, quota, cost, reading, source, is_shadow: shadow, is_stand_in }
+    }
+
     pub(crate) fn outcome(&self) -> Outcome {
-        // A cost that can never fit has no time to wait for.
-        let cost = if self.ask.cost > self.ask.quota.max_cost() { 0 } else { self.ask.cost };
-        let outcome = self.reading.outcome(&self.ask.quota, cost);
-        if self.ask.quota.is_in_flight() { outcome.of_permits() } else { outcome }
+        self.standing().outcome()
     }
 
     #[inline(always)]
@@ -44,31 +60,18 @@ impl Demand {
         self.ask.quota.is_in_flight() && self.ask.cost > 0
     }
 
-    /// Whether the answer lets the request through: there was room, or the rule is a shadow.
-    #[inline]
-    pub(crate) fn admits(&self) -> bool {
-        self.reading.ok || self.ask.shadow
-    }
-
     #[inline(always)]
-    pub(crate) fn has_counter(&self) -> bool {
-        !matches!(self.source, Source::Closed | Source::Disabled)
+    pub(crate) fn admits(&self) -> bool {
+        self.standing().admits()
     }
 
     #[inline(always)]
     pub(crate) fn is_too_costly(&self) -> bool {
-        self.ask.cost > self.ask.quota.max_cost() && self.has_counter()
+        self.standing().is_too_costly()
     }
 
-    #[inline(always)]
-    pub(crate) fn is_degraded(&self) -> bool {
-        self.source.is_degraded() || self.is_stand_in
-    }
-
-    /// Whether no wait would let it pass.
-    #[inline]
     pub(crate) fn is_hopeless(&self) -> bool {
-        self.is_too_costly() || (self.source == Source::Closed && self.ask.cost > 0)
+        self.standing().is_hopeless()
     }
 
     /// The same demand on one counter alone.
@@ -80,13 +83,13 @@ impl Demand {
     /// One demand of `cost` for each counter that this one is charged to, its own first.
     pub(crate) fn counters(&self, cost: u32) -> impl Iterator<Item = Self> {
         let former = self.former.iter().filter(|former| former.is_charged).map(|it| it.quota);
-        let quotas = self.has_counter().then_some(self.ask.quota).into_iter().chain(former);
+        let quotas = self.source.has_counter().then_some(self.ask.quota).into_iter().chain(former);
         quotas.map(move |quota| self.on_counter(quota, cost))
     }
 
     /// Takes the answers to [`Demand::counters`], and keeps the tightest.
     pub(crate) fn take_answers(&mut self, answers: &mut impl Iterator<Item = Self>) {
-        let Some(own) = self.has_counter().then(|| answers.next()).flatten() else { return };
+        let Some(own) = self.source.has_counter().then(|| answers.next()).flatten() else { return };
         self.reading = Reading { ok: self.reading.ok && own.reading.ok, ..own.reading };
         self.source = own.source;
         for (former, answer) in self.former.iter_mut().filter(|it| it.is_charged).zip(answers) {
@@ -116,74 +119,18 @@ impl Demand {
         }
     }
 
-    /// The demand to tell the client of, and its outcome. There must be one.
+    /// The demand to tell the client of. There must be one.
     #[inline(always)]
-    pub(crate) fn tightest(demands: &[Self]) -> (&Self, Outcome) {
-        let rank = |(demand, outcome): &(&Self, _)| {
-            tightness(
-                outcome,
-                &demand.ask.quota,
-                demand.ask.shadow,
-                demand.source,
-                demand.is_hopeless(),
-            )
-        };
-        let mut tightest = (&demands[0], demands[0].outcome());
-        for next in demands[1..].iter().map(|demand| (demand, demand.outcome())) {
-            if rank(&next) > rank(&tightest) {
-                tightest = next;
-            }
+    pub(crate) fn tightest(demands: &[Self]) -> &Self {
+        #[inline(never)]
+        fn of_several(demands: &[Demand]) -> Option<&Demand> {
+            // Of equals, `max_by_key` takes the last.
+            demands.iter().rev().max_by_key(|demand| demand.standing().tightness())
         }
-        tightest
-    }
-}
-
-/// Orders answers, so that the greatest is the one to tell the client: the longest wait, or else
-/// the least left.
-#[inline]
-pub(crate) fn tightness(
-    outcome: &Outcome,
-    quota: &Quota,
-    is_shadow: bool,
-    source: Source,
-    is_hopeless: bool,
-) -> impl Ord + use<> {
-    let wait = (!outcome.is_allowed() && !is_shadow).then(|| (is_hopeless, outcome.wait_micros()));
-    let remaining = if source == Source::Closed { 0 } else { outcome.remaining() };
-    // Permits have no headers unless they refuse, so any other rule that binds comes first.
-    let rank =
-        if is_shadow || !source.is_enforced() { 0 } else { 2 - u8::from(quota.is_in_flight()) };
-    (wait, rank, Reverse(remaining), outcome.reset_micros())
-}
-
-/// Where a demand was decided, and so where its refund must go.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Source {
-    Memory,
-    Store,
-    /// Refused from what the store last said, with no call to it.
-    Remembered,
-    /// In memory, because the store failed.
-    Fallback,
-    /// Nowhere, because the store failed.
-    Uncounted,
-    /// Nowhere, because the limit is 0.
-    Closed,
-    /// Nowhere, because the rule is not enabled, or exempts the client that asks for its status.
-    Disabled,
-}
-
-impl Source {
-    /// Whether the answer binds the client.
-    #[inline]
-    pub(crate) fn is_enforced(self) -> bool {
-        !matches!(self, Self::Uncounted | Self::Disabled)
-    }
-
-    /// Whether the store had failed.
-    #[inline]
-    pub(crate) fn is_degraded(self) -> bool {
-        matches!(self, Self::Fallback | Self::Uncounted)
+        match demands {
+            [one] => one,
+            several => of_several(several).expect("there is a demand"),
+        }
     }
 }
 

@@ -10,6 +10,7 @@ mod limits;
 mod carry_over;
 mod cause;
 mod policy;
+mod standing;
 
 mod demand;
 

@@ -1,6 +1,11 @@
 //! A rule's limits as data: its own, its plans' and its overrides'.
 
-use std::{borrow::Cow, hash::BuildHasher, net::IpAddr, sync::LazyLock};
+use std::{
+    borrow::Cow,
+    hash::{BuildHasher, Hasher},
+    net::IpAddr,
+    sync::LazyLock,
+};
 
 use foldhash::{HashMap, quality::RandomState};
 use ipnet::IpNet;
@@ -21,10 +26,15 @@ pub(crate) type ScopeId = u64;
 pub(crate) const OWN: ScopeId = 0;
 
 impl Scope<'_> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn id(&self) -> ScopeId {
         static SEED: LazyLock<RandomState> = LazyLock::new(RandomState::default);
-        let tagged = |tag: u8, bytes: &[u8]| SEED.hash_one((tag, bytes));
+        let tagged = |tag: u8, bytes: &[u8]| {
+            let mut hasher = SEED.build_hasher();
+            hasher.write(bytes);
+            hasher.write_u8(tag);
+            hasher.finish()
+        };
         match self {
             Self::Plan(name) => tagged(0, name.as_bytes()),
             Self::Key(key) => tagged(1, key.as_bytes()),
@@ -130,7 +140,7 @@ impl Limits {
         self.by_scope.is_empty() && self.own().is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get(&self, scope: ScopeId) -> Option<&Limit> {
         let index = if scope == OWN { 0 } else { *self.by_scope.get(&scope)? };
         self.distinct.get(index as usize)

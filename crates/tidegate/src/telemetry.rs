@@ -69,6 +69,7 @@ impl RuleTelemetry {
     }
 
     /// Notes a decision under an override, which has been counted like any other.
+    #[inline]
     pub(crate) fn overridden(&self, rule: &str, verdict: Verdict) {
         let outcome = OUTCOMES[verdict as usize];
         tracing::debug!(target: "tidegate", rule, outcome, "decided under an override");

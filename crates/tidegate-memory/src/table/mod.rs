@@ -168,17 +168,22 @@ impl Table {
     }
 
     /// Runs `op` on `entries` in one atomic step. They may share tables, but no counter may be
-    /// named twice.
+    /// named twice. `op` is a reference because copying one that was just written stalls the
+    /// processor.
     ///
     /// # Errors
     ///
     /// The index of an entry whose table is full and set to refuse new keys. Nothing was charged.
-    #[inline]
-    pub fn run(op: Op, entries: &mut [Entry<'_>], clock: impl Fn() -> Micros) -> Result<(), usize> {
-        if op == Op::Charge && charge::try_charge_all(entries, clock()).is_some() {
+    #[inline(always)]
+    pub fn run(
+        op: &Op,
+        entries: &mut [Entry<'_>],
+        clock: impl Fn() -> Micros,
+    ) -> Result<(), usize> {
+        if *op == Op::Charge && charge::try_charge_all(entries, clock()).is_some() {
             return Ok(());
         }
-        Self::run_general(op, entries, &clock)
+        Self::run_general(*op, entries, &clock)
     }
 
     /// The fingerprint of `key`.

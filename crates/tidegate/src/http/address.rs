@@ -168,9 +168,31 @@ impl Proxies {
         Ok(Trust { ranges, without_peer: !platform.is_empty(), has_everyone })
     }
 
-    #[inline]
-    pub(super) fn client(&self, trust: Option<&Trust>, request: &Parts) -> Option<Client> {
-        let peer = peer(&request.extensions).map(unwrap_ipv4);
+    /// Writes in place, since a copy of an address that was just written stalls the processor.
+    #[inline(always)]
+    pub(super) fn find_client(
+        &self,
+        trust: Option<&Trust>,
+        request: &Parts,
+        client: &mut Option<Client>,
+    ) {
+        match (trust, self.platform, peer(&request.extensions)) {
+            (None, None, Some(SocketAddr::V4(peer))) => {
+                *client = Some(Client { address: (*peer.ip()).into(), found: Found::Peer })
+            }
+            (.., peer) => {
+                *client = self.client_behind(peer.map(|it| unwrap_ipv4(it.ip())), trust, request)
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn client_behind(
+        &self,
+        peer: Option<IpAddr>,
+        trust: Option<&Trust>,
+        request: &Parts,
+    ) -> Option<Client> {
         let direct = |found| peer.map(|address| Client { address, found });
         match (trust, peer, self.platform) {
             (Some(trust), Some(address), _) if trust.ranges.contains(address) => {
@@ -226,16 +248,17 @@ fn named_by(platform: &Platform, request: &Parts) -> Option<Client> {
     Some(Client { address, found: Found::FirstEntry })
 }
 
-#[inline]
-fn peer(extensions: &Extensions) -> Option<IpAddr> {
+#[inline(always)]
+fn peer(extensions: &Extensions) -> Option<&SocketAddr> {
     #[cfg(all(feature = "axum", not(all(target_arch = "wasm32", target_os = "unknown"))))]
     {
         use axum::extract::connect_info::{ConnectInfo, MockConnectInfo};
-        let real = extensions.get::<ConnectInfo<SocketAddr>>().map(|info| info.0.ip());
-        let peer = real
-            .or_else(|| extensions.get::<MockConnectInfo<SocketAddr>>().map(|info| info.0.ip()));
-        if peer.is_some() {
-            return peer;
+        if let Some(ConnectInfo(peer)) = extensions.get() {
+            return Some(peer);
+        }
+        std::hint::cold_path();
+        if let Some(MockConnectInfo(peer)) = extensions.get() {
+            return Some(peer);
         }
     }
     #[cfg(feature = "tonic")]
@@ -246,8 +269,8 @@ fn peer(extensions: &Extensions) -> Option<IpAddr> {
             <tokio_rustls::server::TlsStream<tokio::net::TcpStream> as Connected>::ConnectInfo;
         let behind_tls = || extensions.get::<Tls>().map(Tls::get_ref);
         if let Some(info) = extensions.get::<TcpConnectInfo>().or_else(behind_tls) {
-            return info.remote_addr().map(|peer| peer.ip());
+            return info.remote_addr.as_ref();
         }
     }
-    extensions.get::<SocketAddr>().map(SocketAddr::ip)
+    extensions.get()
 }

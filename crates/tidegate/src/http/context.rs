@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, atomic::Ordering::Relaxed};
 
 use http::request::Parts;
+use tidegate_core::Key;
 
 use super::{
     address::{Client, ClientIp, Trust},
@@ -55,42 +56,49 @@ pub(super) struct Ledger {
 }
 
 impl Context {
-    /// No demands yet. The client that an enclosing layer found holds unless this layer trusts
-    /// proxies of its own: behind a load balancer, a per-route layer would see only the balancer.
+    /// No client and no demands yet.
     #[inline(always)]
-    pub(super) fn new(layer: &LayerConfig, request: &mut Parts) -> Self {
+    pub(super) fn new(layer: &LayerConfig, request: &Parts) -> Self {
         let (mut snapshot, mut key_fn) = (layer.limiter.snapshot(), layer.key.clone());
         let outer = Self::of(request).cloned();
         let same = same_limiter(outer.as_deref(), &snapshot).next();
         if let Some(same) = same {
+            std::hint::cold_path();
             snapshot = same.admission.snapshot.clone();
             key_fn = key_fn.or_else(|| same.key_fn.clone());
         }
-        let HttpRules { proxies, diagnosis, has_closures, .. } = HttpRules::of(&snapshot);
+        Self {
+            admission: Admission::new(snapshot),
+            client: None,
+            key_fn,
+            outer,
+            permit: WeakPermit::default(),
+            ledger: OnceLock::new(),
+        }
+    }
+
+    /// The client that an enclosing layer found holds unless this layer trusts proxies of its own:
+    /// behind a load balancer, a per-route layer would see only the balancer.
+    #[inline(always)]
+    pub(super) fn find_client(&mut self, layer: &LayerConfig, request: &mut Parts) {
+        let HttpRules { proxies, diagnosis, has_closures, .. } =
+            HttpRules::of(&self.admission.snapshot);
         let trust = layer.trusted_proxies.as_ref().or(proxies.trust.as_ref());
-        let client = match &outer {
+        match &self.outer {
             Some(outer)
                 if !trust.is_some_and(Trust::has_anyone)
                     || (layer.trusted_proxies.is_none()
                         && std::ptr::eq(proxies, &outer.rules().proxies)) =>
             {
-                outer.client
+                self.client = outer.client;
             }
-            _ => proxies.client(trust, request),
-        };
-        if let Some(client) = client {
+            _ => proxies.find_client(trust, request, &mut self.client),
+        }
+        if let Some(client) = &self.client {
             diagnosis.note_request(client, &proxies.header, request);
-            if *has_closures || key_fn.is_some() {
+            if *has_closures || self.key_fn.is_some() {
                 request.extensions.insert(ClientIp(client.address));
             }
-        }
-        Self {
-            admission: Admission::new(snapshot),
-            client,
-            key_fn,
-            outer,
-            permit: WeakPermit::default(),
-            ledger: OnceLock::new(),
         }
     }
 
@@ -137,7 +145,7 @@ impl Context {
                 {
                     let mut others = parts.iter().filter(|part| !part.is_address());
                     others
-                        .find(|part| part.find(request, None).is_none())
+                        .find(|part| !part.append_value(request, None, &mut Key::default()))
                         .map(|it| it.source.to_string())
                 }
                 (None, Some(key_of)) if key_of(request).is_none() => Some("key".into()),
@@ -167,13 +175,6 @@ impl Context {
     #[inline]
     pub(super) fn same_limiter(&self) -> impl Iterator<Item = &Self> {
         same_limiter(self.outer.as_deref(), &self.admission.snapshot)
-    }
-
-    /// Who is asking, for the limiter.
-    #[inline]
-    pub(super) fn origin<'a>(&self, request: &'a Parts) -> Origin<'a> {
-        let client = self.client.map(|client| client.address);
-        Origin { request: Some(request), client, is_waiting: false }
     }
 
     /// The tightest decision among this layer's charges, and its guards', that are `wanted`.
@@ -215,4 +216,11 @@ pub(super) fn same_limiter<'a, 's>(
 ) -> impl Iterator<Item = &'a Context> + use<'a, 's> {
     std::iter::successors(innermost, |context| context.outer.as_deref())
         .filter(|context| context.admission.snapshot.is_same_limiter(snapshot))
+}
+
+/// Who is asking, for the limiter.
+#[inline]
+pub(super) fn origin<'a>(client: &'a Option<Client>, request: &'a Parts) -> Origin<'a> {
+    let client = client.as_ref().map(|client| &client.address);
+    Origin { request: Some(request), client, is_waiting: false }
 }

@@ -65,7 +65,7 @@ impl Diagnosis {
 
     /// Warns of the commonest mistake before anyone is refused.
     #[inline]
-    pub(super) fn note_request(&self, client: Client, header: &HeaderName, request: &Parts) {
+    pub(super) fn note_request(&self, client: &Client, header: &HeaderName, request: &Parts) {
         if client.found == Found::Peer
             && is_private(client.address)
             && !self.has_warned_of_header.load(Relaxed)

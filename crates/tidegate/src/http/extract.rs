@@ -11,8 +11,8 @@ use tidegate_core::{ConfigError, Key, ToKey};
 
 use super::{
     address::ClientIp,
-    context::Context,
-    draft::{self, Draft},
+    context::{Context, origin},
+    draft::Draft,
     finish::tell_outer_layers,
     refusal::Caller,
 };
@@ -169,9 +169,8 @@ impl Guard {
         let (mut context, rule) = (self.outer.nested(), self.find(name)?);
         let mut draft = Draft::new(&mut context, &self.request);
         draft.add_matching(Some(name))?;
-        let lookups = draft.lookups;
-        draft::complete(&mut context, &self.request, lookups).await?;
-        let admitted = context.admission.admit(&self.outer.origin(&self.request)).await;
+        draft.complete().await?;
+        let admitted = context.admission.admit(&origin(&self.outer.client, &self.request)).await;
         self.keep(admitted.inspect_err(|_| context.diagnose_refusal(&self.request))?);
         self.outer.ledger().guarded.extend(context.admission.demands.drain(..));
         let is_charge = |it: &Demand| it.rule == rule && it.source != Source::Disabled;
@@ -182,9 +181,8 @@ impl Guard {
         let mut context = self.outer.nested();
         let mut draft = Draft::new(&mut context, &self.request);
         draft.add_with_key(self.find(name)?, cost, key);
-        let lookups = draft.lookups;
-        draft::complete(&mut context, &self.request, lookups).await?;
-        self.keep(context.admission.admit(&self.outer.origin(&self.request)).await?);
+        draft.complete().await?;
+        self.keep(context.admission.admit(&origin(&self.outer.client, &self.request)).await?);
         admitted(context.admission.decision())
     }
 

@@ -7,7 +7,7 @@ use http::request::Parts;
 use tidegate_core::{BoxFuture, Key, ToKey};
 
 use super::{
-    key_by::{KeyPart, KeySource},
+    key_by::{KeyFn, KeyPart, KeySource},
     routes::{self, Spelling},
 };
 use crate::runtime;
@@ -25,58 +25,65 @@ pub(super) enum Keyless {
 /// Gives the key, and whether the address stands in for a part whose look-up ran out of time.
 pub(super) type KeyLookup = BoxFuture<'static, Result<(Key, bool), Keyless>>;
 
-/// Appends a part of a key, or the address in its place.
+/// Appends `value` if there is one, and says whether there was.
 #[inline(always)]
-pub(super) fn append(
-    part: Option<Key>,
-    address: Option<IpAddr>,
+fn append(value: Option<impl ToKey>, key: &mut Key) -> bool {
+    value.map(|value| value.append_to(key)).is_some()
+}
+
+/// Appends the address, in place of a part of a key.
+fn append_address(address: Option<&IpAddr>, key: &mut Key) -> Result<(), Keyless> {
+    if append(address, key) { Ok(()) } else { Err(Keyless::NoAddress) }
+}
+
+/// Appends the key of a rule that has none of its own: the layer's, or else the address.
+pub(super) fn append_layers_key(
+    key_fn: Option<&KeyFn>,
+    request: &Parts,
+    address: Option<&IpAddr>,
     key: &mut Key,
 ) -> Result<(), Keyless> {
-    match (part, address) {
-        (Some(part), _) if key.as_bytes().is_empty() => *key = part,
-        (Some(part), _) => part.append_to(key),
-        (None, Some(address)) => address.append_to(key),
-        (None, None) => return Err(Keyless::NoAddress),
+    match append(key_fn.and_then(|key_of| key_of(request)).as_ref(), key) {
+        true => Ok(()),
+        false => append_address(address, key),
     }
-    Ok(())
 }
 
 impl KeyPart {
-    /// The part's value, if it needs no look-up. `route` is the rule's own pattern that matched.
+    /// Appends the part's value if the request has one that needs no look-up, and says whether it
+    /// did. `route` is the rule's own pattern that matched.
     #[inline]
-    pub(super) fn find(&self, request: &Parts, route: Option<&str>) -> Option<Key> {
+    pub(super) fn append_value(&self, request: &Parts, route: Option<&str>, key: &mut Key) -> bool {
         match &self.source {
-            KeySource::Address | KeySource::Async(_) => None,
-            KeySource::Route => served_route(request).or(route).map(Key::new),
-            KeySource::Header(name) => request
-                .headers
-                .get(name)
-                .filter(|it| !it.as_bytes().trim_ascii().is_empty())
-                .map(Key::new),
+            KeySource::Address | KeySource::Async(_) => false,
+            KeySource::Route => append(served_route(request).or(route), key),
+            KeySource::Header(name) => {
+                let value = request.headers.get(name).map(|it| it.as_bytes().trim_ascii());
+                append(value.filter(|value| !value.is_empty()), key)
+            }
             KeySource::Path(name) => {
                 let served = served_route(request)
                     .and_then(|it| routes::parameter(request, it, name, Spelling::Exact));
-                served
-                    .or_else(|| routes::parameter(request, route?, name, Spelling::Any))
-                    .map(Key::new)
+                append(
+                    served.or_else(|| routes::parameter(request, route?, name, Spelling::Any)),
+                    key,
+                )
             }
-            KeySource::Extension { read, .. } => read(request),
-            KeySource::Sync(key_of) => key_of(request),
+            KeySource::Extension { read, .. } => append(read(request).as_ref(), key),
+            KeySource::Sync(key_of) => append(key_of(request).as_ref(), key),
         }
     }
 
-    /// [`append`], unless the part is required and missing.
-    #[inline]
-    pub(super) fn append(
+    /// Appends the address for a part that has no value, unless the part is required.
+    pub(super) fn append_substitute(
         &self,
-        value: Option<Key>,
-        address: Option<IpAddr>,
+        address: Option<&IpAddr>,
         key: &mut Key,
     ) -> Result<(), Keyless> {
-        if self.is_required && value.is_none() && !self.is_address() {
+        if self.is_required && !self.is_address() {
             return Err(Keyless::Lacks(self.source.to_string().into()));
         }
-        append(value, address, key)
+        append_address(address, key)
     }
 
     pub(super) fn is_address(&self) -> bool {
@@ -109,7 +116,12 @@ pub(super) fn look_up(
             KeySource::Async(key_of) => {
                 Either::Left(runtime::within(LONGEST_LOOKUP, key_of(request)))
             }
-            _ => Either::Right(ready(Some(part.find(request, route)))),
+            _ => {
+                let mut value = Key::default();
+                Either::Right(ready(Some(
+                    part.append_value(request, route, &mut value).then_some(value),
+                )))
+            }
         };
         let part = part.clone();
         value.map(|value| (part, value))
@@ -118,7 +130,9 @@ pub(super) fn look_up(
         let (mut key, mut is_late) = (Key::default(), false);
         for (part, value) in found.await {
             is_late |= value.is_none();
-            part.append(value.flatten(), address, &mut key)?;
+            if !append(value.flatten(), &mut key) {
+                part.append_substitute(address.as_ref(), &mut key)?;
+            }
         }
         Ok((key, is_late))
     })

@@ -8,10 +8,11 @@ use super::{
     context::Context,
     headers::{is_another_refusal, write_headers, write_lists},
     rules::HttpRules,
+    style::Style,
 };
 use crate::{
     demand::{Demand, Source},
-    limiter::{Decision, Receipt},
+    limiter::{Admission, Decision, Receipt},
 };
 
 /// Keeps both IETF lists inside the 4 KB that nginx allows the head of a response.
@@ -39,11 +40,10 @@ pub(super) fn tell_outer_layers(
 }
 
 /// Whether [`earned_refunds`] could find any.
-#[inline]
-pub(super) fn may_refund(context: &Context) -> bool {
-    let rules = &context.rules().rules;
-    context.has_ledger()
-        || context.admission.demands.iter().any(|demand| !rules[demand.rule].refund_when.is_empty())
+#[inline(always)]
+pub(super) fn may_refund(context: &Context, http: &HttpRules) -> bool {
+    let has_refunds = |demand: &Demand| !http.rules[demand.rule].refund_when.is_empty();
+    context.has_ledger() || (http.has_refunds && context.admission.demands.iter().any(has_refunds))
 }
 
 /// The receipts that `response` earns back, but for those that a handler has taken.
@@ -53,7 +53,8 @@ pub(super) fn earned_refunds(context: &Context, response: &response::Parts) -> V
     let mut receipts = context.take_receipts(|rule| is_undone || is_free(rule));
     if is_undone {
         let inner = response.extensions.get::<InnerDecision>();
-        let is_flood = inner.is_some_and(|inner| inner.decision.source == Source::Remembered);
+        let is_flood =
+            inner.is_some_and(|inner| inner.decision.standing.source == Source::Remembered);
         let snapshot = &context.admission.snapshot;
         receipts.retain(|receipt| !snapshot.keep_as_spare(&receipt.0.demands[0], is_flood));
     }
@@ -75,48 +76,66 @@ pub(super) fn refund_locally(receipts: &mut [Receipt]) -> bool {
 }
 
 /// Writes the tightest limit of this layer, as it stands after `refunded`, and of the other layers.
-#[inline]
-pub(super) fn add_headers<B>(context: &Context, refunded: &[Receipt], response: &mut Response<B>) {
-    let (admission, style) = (&context.admission, &context.rules().style);
-    let inner = response.extensions().get::<InnerDecision>();
+#[inline(always)]
+pub(super) fn add_headers<B>(
+    context: &Context,
+    style: &Style,
+    refunded: &[Receipt],
+    response: &mut Response<B>,
+) {
+    let (Admission { snapshot, demands }, inner) =
+        (&context.admission, response.extensions().get());
     let is_alone = inner.is_none() && context.outer.is_none();
-    // Permits that were granted appear only in the IETF lists.
-    let has_none = || style.list.is_none() && admission.demands.iter().all(Demand::takes_permits);
-    if admission.demands.is_empty()
-        || (is_alone && (style.headers.is_empty() || has_none()))
+    if demands.is_empty()
+        || (is_alone && style.header_count == 0)
         || (inner.is_none() && is_another_refusal(response))
     {
         return;
     }
-    let lists_more = style.list.is_some() && (admission.demands.len() > 1 || context.has_ledger());
-    if is_alone && refunded.is_empty() && !lists_more {
-        return write_headers(&admission.decision(), style, response.headers_mut());
+    let lists_more = style.list.is_some() && (demands.len() > 1 || context.has_ledger());
+    if !is_alone || !refunded.is_empty() || lists_more {
+        let inner = inner.cloned();
+        return add_merged_headers(context, refunded, inner, response);
     }
+    let tightest = Demand::tightest(demands);
+    let rule = &snapshot.policy(tightest.rule).name;
+    write_headers(&tightest.standing(), rule, style, response.headers_mut());
+}
 
+/// [`add_headers`] where this layer's demands alone do not tell it all.
+#[inline(never)]
+fn add_merged_headers<B>(
+    context: &Context,
+    refunded: &[Receipt],
+    inner: Option<InnerDecision>,
+    response: &mut Response<B>,
+) {
+    let (admission, style) = (&context.admission, &context.rules().style);
+    let has_others = inner.is_some() || context.outer.is_some();
     let own = admission.demands.iter().map(|demand| {
         let refund = refunded.iter().find(|receipt| receipt.0.demands[0].rule == demand.rule);
         refund.map_or_else(|| admission.decision_of(demand), Receipt::decision)
     });
     // An enclosing layer's rule that may yet be refunded is left to that layer.
     let outer = context.chain().skip(1).flat_map(|outer| outer.admission.decisions());
-    let outer =
-        outer.filter(|it| HttpRules::of(&it.snapshot).rules[it.rule].refund_when.is_empty());
-    let is_final = inner.is_some_and(|inner| inner.is_final);
+    let outer = outer
+        .filter(|it| HttpRules::of(&it.snapshot).rules[it.standing.rule].refund_when.is_empty());
+    let is_final = inner.as_ref().is_some_and(|inner| inner.is_final);
     let mut listed = Vec::new();
     if style.list.is_some() {
-        let further_in = inner.into_iter().flat_map(|it| it.listed.iter().chain([&it.decision]));
+        let further_in = inner.iter().flat_map(|it| it.listed.iter().chain([&it.decision]));
         listed.extend(own.clone().chain(further_in.cloned()));
         if context.has_ledger() {
             listed.extend(context.ledger().guarded.iter().map(|it| admission.decision_of(it)));
         }
     }
-    let inner = inner.map(|inner| inner.decision.clone());
+    let inner = inner.map(|inner| inner.decision);
     let tightest =
         if is_final { inner } else { own.chain(outer).chain(inner).reduce(Decision::tighter) };
     let Some(tightest) = tightest else { return };
-    write_headers(&tightest, style, response.headers_mut());
+    write_headers(&tightest.standing, tightest.rule(), style, response.headers_mut());
     list_rules(&tightest, &listed, context, response.headers_mut());
-    if !is_alone {
+    if has_others {
         response.extensions_mut().insert(InnerDecision { decision: tightest, is_final, listed });
     }
 }
@@ -126,7 +145,7 @@ pub(super) fn finish_refusal<B>(context: &Context, decision: Decision, response:
     let (admission, mut listed) = (&context.admission, Vec::new());
     if context.rules().style.list.is_some() {
         // A refusal that was remembered, or a closed rule's, has not read every rule's counter.
-        let are_all_read = admission.is_local() && decision.source != Source::Closed;
+        let are_all_read = admission.is_local() && decision.standing.source != Source::Closed;
         let is_read =
             |reading: &Reading| are_all_read || *reading != Reading::untouched(reading.now);
         let demands = admission.demands.iter().filter(|demand| is_read(&demand.reading));
@@ -147,11 +166,9 @@ fn list_rules(
 ) {
     let Some(style) = context.rules().style.list else { return };
     let mut names = foldhash::HashSet::default();
-    let all = [tightest]
-        .into_iter()
-        .chain(others)
-        .filter(|it| it.is_enforced() && names.insert(it.rule()));
-    let listed = Vec::from_iter(all.take(MOST_LISTED));
+    let all = [tightest].into_iter().chain(others).map(|it| (it.rule(), it.standing));
+    let enforced = all.filter(|(name, standing)| standing.is_enforced() && names.insert(*name));
+    let listed = Vec::from_iter(enforced.take(MOST_LISTED));
     if listed.len() > 1 && headers.try_reserve(2).is_ok() {
         write_lists(&listed, style, headers);
     }

@@ -2,6 +2,7 @@
 
 use std::{
     fmt,
+    hint::cold_path,
     pin::Pin,
     sync::Arc,
     task::{Context as TaskContext, Poll, ready},
@@ -12,20 +13,18 @@ use futures_util::FutureExt;
 use http::{Request, Response, request::Parts};
 use http_body::Body;
 use pin_project_lite::pin_project;
-use tidegate_core::{BoxFuture, Op};
+use tidegate_core::BoxFuture;
 use tower_service::Service;
 
 use super::{
+    admit::{Admitting, Progress, admit_later, admit_now},
     body::ResponseBody,
     context::{Context, LayerConfig},
     discard::discard_later,
-    draft::{self, Draft, Lookup},
     finish::{add_headers, earned_refunds, finish_refusal, may_refund, refund, refund_locally},
     refusal::Caller,
 };
 use crate::limiter::{Error, Permit, Receipt};
-
-const UNSHARED: &str = "a context is shared only once its request is admitted";
 
 pin_project! {
     /// The future of a [`RateLimit`](crate::RateLimit) service.
@@ -39,7 +38,7 @@ pin_project! {
     #[project = StateProjection]
     enum State<S, In> where S: Service<Request<In>> {
         Deciding {
-            admitted: BoxFuture<'static, (Result<Permit, Error>, Arc<Context>, Parts)>,
+            admitted: Admitting,
             held: Option<Box<(S, In)>>,
         },
         Refused { response: Option<Response<Bytes>> },
@@ -64,54 +63,25 @@ impl<S: Service<Request<In>>, In: Body + Send + 'static> ResponseFuture<S, In> {
         S: Clone,
     {
         let (mut head, body) = request.into_parts();
-        // Filled in where it will stay, since moving it afterwards costs as much as the check.
-        let mut shared = Arc::new(Context::new(layer, &mut head));
-        let context = Arc::get_mut(&mut shared).expect(UNSHARED);
-        let mut draft = Draft::new(context, &head);
-        let (drafted, lookups) = (draft.add_matching(layer.only.as_deref()), draft.lookups);
-        let takes_permits = context.admission.takes_permits();
-        let may_queue = takes_permits && context.admission.may_queue();
-        if drafted.is_ok() && (may_queue || !lookups.is_empty() || !context.admission.is_local()) {
-            // The service that was polled ready goes with the request.
-            let ready = std::mem::replace(service, service.clone());
-            return Self::deciding(shared, head, lookups, Box::new((ready, body)));
-        }
-        let origin = context.origin(&head);
-        let error = match drafted.and_then(|()| context.admission.decide_now(Op::Charge, &origin)) {
-            Ok(true) => {
-                let mut permit = Permit::default();
-                if takes_permits {
-                    permit = context.admission.permit();
-                    context.permit = permit.downgrade();
-                }
-                return Self::running(shared, permit, service, head, body);
+        match admit_now(layer, &mut head) {
+            (context, Progress::Admitted(permit)) => {
+                Self::running(context, permit, service, head, body)
             }
-            Ok(false) => Error::limited(context.admission.decision()),
-            Err(error) => error,
-        };
-        // Gives back what `poll_ready` reserved, such as a concurrency limit's permit.
-        *service = service.clone();
-        Self::refused(error, context, &head, body)
-    }
-
-    #[inline(never)]
-    fn deciding(
-        mut shared: Arc<Context>,
-        head: Parts,
-        lookups: Vec<Lookup>,
-        held: Box<(S, In)>,
-    ) -> Self {
-        let admitted = Box::pin(async move {
-            let context = Arc::get_mut(&mut shared).expect(UNSHARED);
-            let origin = context.origin(&head);
-            let admitted = match draft::complete(context, &head, lookups).await {
-                Ok(()) => context.admission.admit(&origin).await,
-                Err(error) => Err(error),
-            };
-            context.permit = admitted.as_ref().map(Permit::downgrade).unwrap_or_default();
-            (admitted, shared, head)
-        });
-        Self { state: State::Deciding { admitted, held: Some(held) } }
+            (context, Progress::Refused(error)) => {
+                cold_path();
+                // Gives back what `poll_ready` reserved, such as a concurrency limit's permit.
+                *service = service.clone();
+                Self::refused(error, &context, &head, body)
+            }
+            (context, Progress::Undecided(lookups)) => {
+                cold_path();
+                // The service that was polled ready goes with the request.
+                let held = Some(Box::new((std::mem::replace(service, service.clone()), body)));
+                Self {
+                    state: State::Deciding { admitted: admit_later(context, head, lookups), held },
+                }
+            }
+        }
     }
 
     #[inline(never)]
@@ -161,16 +131,16 @@ where
                     let response = ready!(response.poll(task));
                     let mut permit = std::mem::take(permit);
                     let mut response = response?;
-                    let mut receipts = Vec::new();
-                    if may_refund(context) {
-                        std::hint::cold_path();
+                    let (http, mut receipts) = (context.rules(), Vec::new());
+                    if may_refund(context, http) {
+                        cold_path();
                         let (head, body) = response.into_parts();
                         receipts = earned_refunds(context, &head);
                         response = Response::from_parts(head, body);
                         permit = permit.and(std::mem::take(&mut context.ledger().permit));
                     }
                     if receipts.is_empty() || refund_locally(&mut receipts) {
-                        add_headers(context, &receipts, &mut response);
+                        add_headers(context, &http.style, &receipts, &mut response);
                         return Poll::Ready(Ok(
                             response.map(|body| ResponseBody::passed(body, permit))
                         ));
@@ -198,7 +168,7 @@ where
                 StateProjection::Refunding { refunded, response, context } => {
                     let receipts = ready!(refunded.poll_unpin(task));
                     let (mut response, permit) = *response.take().expect(ENDED);
-                    add_headers(context, &receipts, &mut response);
+                    add_headers(context, &context.rules().style, &receipts, &mut response);
                     return Poll::Ready(
                         Ok(response.map(|body| ResponseBody::passed(body, permit))),
                     );

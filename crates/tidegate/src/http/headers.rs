@@ -1,8 +1,8 @@
 //! Rate-limit headers.
 
-use std::cell::RefCell;
+use std::hash::{BuildHasher, Hash, Hasher};
 
-use bytes::Bytes;
+use foldhash::quality::FixedState;
 use http::{
     HeaderMap, HeaderName, HeaderValue, Response, StatusCode,
     header::{CACHE_CONTROL, RETRY_AFTER},
@@ -10,10 +10,14 @@ use http::{
 use tidegate_core::{Micros, Outcome};
 
 use super::{
+    header_values::{Recent, number, text},
     rules::HttpRules,
     style::{HeaderStyle, Style},
 };
-use crate::limiter::{Decision, whole_seconds};
+use crate::{
+    limiter::{Decision, whole_seconds},
+    standing::Standing,
+};
 
 pub(crate) const X_LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
 pub(crate) const X_REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
@@ -24,109 +28,62 @@ pub(crate) const RESET: HeaderName = HeaderName::from_static("ratelimit-reset");
 pub(crate) const RATELIMIT: HeaderName = HeaderName::from_static("ratelimit");
 const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
 
-/// "0000" to "9999" in a row. Most numbers in headers are small, and need no allocation this way.
-static SMALL_NUMBERS: &str = {
-    static DIGITS: [u8; 40_000] = {
-        let mut digits = [0; 40_000];
-        let mut at = 0;
-        while at < digits.len() {
-            digits[at] = b'0' + (at / 4 / [1_000, 100, 10, 1][at % 4] % 10) as u8;
-            at += 1;
-        }
-        digits
-    };
-    match str::from_utf8(&DIGITS) {
-        Ok(text) => text,
-        Err(_) => panic!("digits are text"),
-    }
-};
-
-/// [`number`] for one that many responses share, such as a limit or a reset time. Each thread keeps
-/// the last few, since a clone costs less than an allocation.
-#[inline]
-fn common_number(value: u64) -> HeaderValue {
-    /// A prime, so that round numbers do not share a slot.
-    const SLOTS: usize = 61;
-    type Recent = RefCell<[Option<(u64, HeaderValue)>; SLOTS]>;
-    thread_local!(static RECENT: Recent = const { RefCell::new([const { None }; SLOTS]) });
-    let recall = |recent: &Recent| match &mut recent.borrow_mut()[(value % SLOTS as u64) as usize] {
-        Some((known, text)) if *known == value => text.clone(),
-        slot => slot.insert((value, number(value))).1.clone(),
-    };
-    // A thread that is ending has no memory of its own.
-    RECENT.try_with(recall).unwrap_or_else(|_| number(value))
-}
-
-#[inline]
-fn number(value: u64) -> HeaderValue {
-    if value >= 10_000 {
-        return HeaderValue::from_str(itoa::Buffer::new().format(value)).expect("digits are text");
-    }
-    let (end, length) = (4 * value as usize + 4, value.checked_ilog10().unwrap_or(0) as usize + 1);
-    HeaderValue::from_static(&SMALL_NUMBERS[end - length..end])
-}
-
-/// Writes the IETF draft's two RFC 9651 lists, with an item for each decision.
-pub(super) fn write_lists(decisions: &[&Decision], style: HeaderStyle, headers: &mut HeaderMap) {
+/// Writes the IETF draft's two RFC 9651 lists, with an item for each rule's name and standing.
+pub(super) fn write_lists(rules: &[(&str, Standing)], style: HeaderStyle, to: &mut HeaderMap) {
     let (left, until) =
         if style == HeaderStyle::IetfDraft12 { (";a=", ";w=") } else { (";r=", ";t=") };
-    let policies = list(decisions, |decision @ Decision { quota, .. }| {
-        let limit = if decision.limit() == 0 { 0 } else { quota.limit() };
-        let window = match quota.is_in_flight() {
-            true => (r#";qu="concurrent-requests""#, None),
-            false => (";w=", Some(whole_seconds(quota.window_micros()))),
-        };
-        [(";q=", Some(limit.into())), window]
-    });
-    let standings = list(decisions, |decision @ Decision { outcome, .. }| {
+    let policies = || {
+        list(rules, |standing @ Standing { quota, .. }, text| {
+            push_parameter(
+                text,
+                ";q=",
+                if standing.limit() == 0 { 0 } else { quota.limit().into() },
+            );
+            match quota.is_in_flight() {
+                true => text.push_str(r#";qu="concurrent-requests""#),
+                false => push_parameter(text, ";w=", whole_seconds(quota.window_micros())),
+            }
+        })
+    };
+    let standings = list(rules, |standing, text| {
+        let outcome = standing.outcome();
+        push_parameter(text, left, outcome.remaining().min(standing.limit()).into());
         // This is the time until more quota, and `Retry-After` must not be earlier.
-        let more_in = if outcome.is_allowed() && outcome.remaining() > 0 {
-            reset_delay(outcome)
-        } else {
-            whole_seconds(outcome.wait_micros())
+        let more_in = match outcome.is_allowed() && outcome.remaining() > 0 {
+            true => reset_delay(&outcome),
+            false => whole_seconds(outcome.wait_micros()),
         };
         // Under a limit of 0 there never is more.
-        let more = if decision.limit() == 0 { ("", None) } else { (until, Some(more_in)) };
-        [(left, Some(decision.remaining().into())), more]
+        if standing.limit() > 0 {
+            push_parameter(text, until, more_in);
+        }
     });
-    headers.insert(POLICY, policies);
-    headers.insert(RATELIMIT, standings);
+    let mut id = FixedState::default().build_hasher();
+    rules.iter().for_each(|(name, it)| {
+        (name, it.limit(), it.quota.limit(), it.quota.counter_kind()).hash(&mut id)
+    });
+    // No number in a header has the top bit.
+    Recent::with(|recent| _ = to.insert(POLICY, recent.get(id.finish() | 1 << 63, policies)));
+    to.insert(RATELIMIT, standings);
 }
 
-/// Each is some text, and the integer that ends it if any.
-type Parameters = [(&'static str, Option<u64>); 2];
-
-/// Each decision's rule name, with its parameters.
-#[inline]
-fn list(decisions: &[&Decision], parameters: impl Fn(&Decision) -> Parameters) -> HeaderValue {
-    // A buffer with no room to spare becomes a header's value without another allocation.
-    let mut length = 0;
-    for_each_piece(decisions, &parameters, |piece| length += piece.len());
-    let mut text = Vec::with_capacity(length);
-    for_each_piece(decisions, &parameters, |piece| text.extend_from_slice(piece.as_bytes()));
-    HeaderValue::from_maybe_shared(Bytes::from(text)).expect("rule names are printable ASCII")
+/// Each rule's name, with what `parameters` adds to it.
+#[inline(always)]
+fn list(rules: &[(&str, Standing)], parameters: impl Fn(&Standing, &mut String)) -> HeaderValue {
+    text(|text| {
+        for (name, standing) in rules {
+            text.push_str(if text.is_empty() { "\"" } else { ", \"" });
+            text.push_str(name);
+            text.push('"');
+            parameters(standing, text);
+        }
+    })
 }
 
 #[inline(always)]
-fn for_each_piece(
-    decisions: &[&Decision],
-    parameters: impl Fn(&Decision) -> Parameters,
-    mut push: impl FnMut(&str),
-) {
-    for (place, decision) in decisions.iter().enumerate() {
-        if place > 0 {
-            push(", ");
-        }
-        push("\"");
-        push(decision.rule());
-        push("\"");
-        for (name, value) in parameters(decision) {
-            push(name);
-            if let Some(value) = value {
-                push(itoa::Buffer::new().format(value));
-            }
-        }
-    }
+fn push_parameter(text: &mut String, name: &str, value: u64) {
+    text.push_str(name);
+    text.push_str(itoa::Buffer::new().format(value));
 }
 
 #[inline]
@@ -153,42 +110,59 @@ impl Decision {
     /// none, and neither has a request that `on_store_error = "allow"` let through uncounted.
     pub fn headers(&self) -> HeaderMap {
         let mut headers = HeaderMap::new();
-        write_headers(self, &HttpRules::of(&self.snapshot).style, &mut headers);
+        let style = &HttpRules::of(&self.snapshot).style;
+        write_headers(&self.standing, self.rule(), style, &mut headers);
         if !self.is_allowed() {
-            write_retry_headers(self.wait(), &mut headers);
+            write_retry_headers(self.standing.wait(), &mut headers);
         }
         headers
     }
 }
 
-/// Writes `decision` in each of `style`'s families, replacing what is there.
-#[inline]
-pub(super) fn write_headers(decision: &Decision, style: &Style, headers: &mut HeaderMap) {
-    let outcome = &decision.outcome;
-    let reset_epoch = outcome.reset_micros().div_ceil(1_000_000);
+/// Writes the standing under `rule` in each of `style`'s families, replacing what is there.
+#[inline(always)]
+pub(super) fn write_headers(standing: &Standing, rule: &str, style: &Style, to: &mut HeaderMap) {
     // A map that is at its largest size already gets no headers rather than a panic.
-    if !decision.is_enforced() || headers.try_reserve(3 * style.headers.len()).is_err() {
+    if !standing.is_enforced() || to.try_reserve(style.header_count).is_err() {
         return;
     }
-    for family in &style.headers {
-        let (names, reset) = match family {
-            HeaderStyle::XRateLimit => ([X_LIMIT, X_REMAINING, X_RESET], reset_epoch),
-            HeaderStyle::IetfDraft6 => ([LIMIT, REMAINING, RESET], reset_delay(outcome)),
-            HeaderStyle::RateLimitEpoch => ([LIMIT, REMAINING, RESET], reset_epoch),
-            HeaderStyle::Ietf | HeaderStyle::IetfDraft12 => {
-                write_lists(&[decision], *family, headers);
-                continue;
-            }
-        };
-        // Clients read these three as a rate, which free permits are not.
-        if decision.quota.is_in_flight() && outcome.is_allowed() {
-            continue;
-        }
-        let [limit_name, remaining_name, reset_name] = names;
-        headers.insert(limit_name, common_number(decision.limit().into()));
-        headers.insert(remaining_name, number(decision.remaining().into()));
-        headers.insert(reset_name, common_number(reset));
+    if let Some(list) = style.list {
+        write_lists(&[(rule, *standing)], list, to);
     }
+    // Clients read the three numbers as a rate, which free permits are not.
+    if standing.quota.is_in_flight() && standing.reading.ok {
+        return;
+    }
+    let (outcome, limit) = (standing.outcome_for_client(), standing.limit());
+    let reset_epoch = outcome.reset_micros().div_ceil(1_000_000);
+    let remaining = outcome.remaining().min(limit);
+    if style.has_x_headers {
+        insert_numbers([X_LIMIT, X_REMAINING, X_RESET], limit, remaining, reset_epoch, to);
+    }
+    if let Some(family) = style.plain {
+        let reset =
+            if family == HeaderStyle::IetfDraft6 { reset_delay(&outcome) } else { reset_epoch };
+        insert_numbers([LIMIT, REMAINING, RESET], limit, remaining, reset, to);
+    }
+}
+
+#[inline(always)]
+fn insert_numbers(
+    names: [HeaderName; 3],
+    limit: u32,
+    remaining: u32,
+    reset: u64,
+    to: &mut HeaderMap,
+) {
+    let [limit_name, remaining_name, reset_name] = names;
+    Recent::with(
+        #[inline(always)]
+        |recent| {
+            to.insert(limit_name, recent.number(limit.into()));
+            to.insert(remaining_name, number(remaining.into()));
+            to.insert(reset_name, recent.number(reset));
+        },
+    );
 }
 
 /// Writes what every refusal has. `wait` is `None` if no wait would help.

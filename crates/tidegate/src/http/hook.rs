@@ -63,7 +63,7 @@ impl LimiterBuilder {
     pub fn on_refusal(self, hook: impl Fn(&Refusal<'_>) + Send + Sync + 'static) -> Self {
         self.refusal_hook(Box::new(move |decision, key, origin| {
             let request = origin.request.and_then(|request| request.downcast_ref());
-            hook(&Refusal { decision, key, request, client: origin.client });
+            hook(&Refusal { decision, key, request, client: origin.client.copied() });
         }))
     }
 }

@@ -1,6 +1,7 @@
 //! The Tower layer: from a request to demands, and from an admission to a response.
 
 mod address;
+mod admit;
 mod body;
 mod context;
 mod diagnosis;
@@ -9,9 +10,11 @@ mod draft;
 #[cfg(feature = "axum")]
 mod extract;
 mod find_key;
+mod find_quota;
 mod finish;
 mod forwarded;
 mod future;
+mod header_values;
 pub(crate) mod headers;
 mod hook;
 mod key_by;

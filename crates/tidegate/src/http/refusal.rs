@@ -149,7 +149,13 @@ impl Error {
     }
 
     fn style(&self) -> &Style {
-        static PLAIN: Style = Style { headers: Vec::new(), list: None, body: BodyStyle::JSON };
+        static PLAIN: Style = Style {
+            has_x_headers: false,
+            plain: None,
+            header_count: 0,
+            list: None,
+            body: BodyStyle::JSON,
+        };
         self.0.rule.as_ref().map_or(&PLAIN, |(snapshot, _)| &HttpRules::of(snapshot).style)
     }
 
@@ -189,9 +195,9 @@ impl Error {
 
     fn headers(&self, caller: &Caller) -> HeaderMap {
         let style = self.style();
-        let mut headers = HeaderMap::with_capacity(3 * style.headers.len() + 5);
+        let mut headers = HeaderMap::with_capacity(style.header_count + 5);
         if let Some(decision) = self.decision() {
-            write_headers(decision, style, &mut headers);
+            write_headers(&decision.standing, decision.rule(), style, &mut headers);
         }
         write_retry_headers(self.wait(), &mut headers);
         if caller.is_browser {
@@ -204,7 +210,7 @@ impl Error {
     /// How long the client should wait, if waiting can help.
     fn wait(&self) -> Option<Micros> {
         match &self.0.cause {
-            Cause::Limited => self.decision()?.wait(),
+            Cause::Limited => self.decision()?.standing.wait(),
             Cause::Check(CheckError::WaitTooLong { needed }) => Some(micros(*needed)),
             Cause::Check(CheckError::TableFull) | Cause::Store(_) => Some(OUTAGE_WAIT),
             _ => None,
@@ -274,8 +280,8 @@ impl Error {
     }
 
     fn retry_date(&self, wait: Micros) -> String {
-        let now =
-            self.decision().map_or_else(|| TimeSource::system().now(), |d| d.outcome.now_micros());
+        let decided_at = self.decision().map(|it| it.standing.outcome_for_client().now_micros());
+        let now = decided_at.unwrap_or_else(|| TimeSource::system().now());
         let at = now.saturating_add(wait).min(MAX_TIME);
         let at = SystemTime::UNIX_EPOCH + Duration::from_millis(at.div_ceil(1_000));
         humantime::format_rfc3339_millis(at).to_string()

@@ -245,6 +245,10 @@ impl RouteTable {
     }
 
     #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.nodes.is_empty()
+    }
+
     pub(crate) fn matches_any(&self, request: &Parts) -> bool {
         let mut found = false;
         self.for_each_match(request, |_| found = true);
@@ -254,7 +258,7 @@ impl RouteTable {
     /// Calls `found` with every route that matches, perhaps more than once.
     #[inline]
     pub(crate) fn for_each_match<'a>(&'a self, request: &Parts, mut found: impl FnMut(&'a Route)) {
-        if !self.nodes.is_empty() {
+        if !self.is_empty() {
             self.search(request, &mut found);
         }
     }

@@ -52,6 +52,8 @@ pub(crate) struct HttpRules {
     pub(crate) style: Style,
     /// Whether any rule has a closure, which may want the request's [`ClientIp`].
     pub(crate) has_closures: bool,
+    /// Whether any rule refunds by response.
+    pub(crate) has_refunds: bool,
     pub(crate) diagnosis: Diagnosis,
 }
 
@@ -78,6 +80,8 @@ pub(crate) struct HttpRule {
     pub(crate) key: Option<Box<[KeyPart]>>,
     pub(crate) plan: Option<QuotaFn>,
     pub(crate) cost: Cost,
+    /// Whether the rule is off, or has exemptions.
+    pub(crate) may_skip: bool,
     pub(crate) exempt_routes: RouteTable,
     pub(crate) exempt_addresses: Ranges,
     pub(crate) exempt_when: Vec<Callback<OfRequest<bool>>>,
@@ -87,8 +91,7 @@ pub(crate) struct HttpRule {
 }
 
 impl HttpRule {
-    #[inline]
-    pub(super) fn exempts_client(&self, request: &request::Parts, client: Option<Client>) -> bool {
+    pub(super) fn exempts_client(&self, request: &request::Parts, client: Option<&Client>) -> bool {
         let is_listed = client.is_some_and(|client| self.exempt_addresses.contains(client.address));
         if !is_listed && !self.exempt_when.iter().any(|is_exempt| is_exempt.0(request)) {
             return false;

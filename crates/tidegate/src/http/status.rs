@@ -17,7 +17,7 @@ use tidegate_core::{ConfigError, Op};
 
 use super::{
     context::{Context, LayerConfig},
-    draft::{self, Draft},
+    draft::Draft,
     finish::{refund, tell_outer_layers},
     key_by::KeyPart,
     layer::RateLimitLayer,
@@ -84,7 +84,8 @@ async fn respond(layer: &LayerConfig, listed: &[Arc<str>], mut request: Parts) -
         let headers = [(CONTENT_TYPE, "application/json"), (CACHE_CONTROL, "no-store")];
         (status, headers, body.to_string()).into_response()
     };
-    let context = Context::new(layer, &mut request);
+    let mut context = Context::new(layer, &request);
+    context.find_client(layer, &mut request);
     let mut query = form_urlencoded::parse(request.uri.query().unwrap_or_default().as_bytes());
     let Some((_, name)) = query.find(|(parameter, _)| parameter == "rule") else {
         return answer(StatusCode::BAD_REQUEST, json!({ "error": "Name a rule with ?rule=NAME" }));
@@ -130,10 +131,9 @@ async fn standing(
     let mut draft = Draft::new(&mut context, request);
     if draft.is_client_exempt(rule) || !snapshot.policy(rule).enabled {
         context.admission.demands.push(snapshot.rules[rule].idle_demand(rule));
-        return context.admission.check(Op::Peek, &Origin::default()).await;
+        return context.admission.check(Op::Peek, &Origin::DIRECT).await;
     }
     draft.add_at_cost(rule, if let Cost::Fixed(cost) = http.cost { cost } else { 1 }, None)?;
-    let lookups = draft.lookups;
-    draft::complete(&mut context, request, lookups).await?;
-    context.admission.check(Op::Peek, &Origin::default()).await
+    draft.complete().await?;
+    context.admission.check(Op::Peek, &Origin::DIRECT).await
 }

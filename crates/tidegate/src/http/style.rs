@@ -90,9 +90,13 @@ impl fmt::Debug for BodyStyle {
 
 /// How one set of rules answers.
 pub(crate) struct Style {
-    pub(super) headers: Vec<HeaderStyle>,
-    /// The one of `headers` that lists every rule, if any does.
+    pub(super) has_x_headers: bool,
+    /// The style that writes `RateLimit-Limit`, `-Remaining` and `-Reset`, if any does.
+    pub(super) plain: Option<HeaderStyle>,
+    /// The style that lists every rule, if any does.
     pub(super) list: Option<HeaderStyle>,
+    /// How many headers those styles write.
+    pub(super) header_count: usize,
     pub(super) body: BodyStyle,
 }
 
@@ -102,17 +106,22 @@ impl Style {
         body: BodyStyle,
     ) -> Result<Self, ConfigError> {
         use HeaderStyle::*;
-        let headers = headers.unwrap_or(&[XRateLimit]).to_vec();
-        let clashes = [
-            ([IetfDraft6, RateLimitEpoch], "ietf-draft-6 and ratelimit-epoch give RateLimit-Reset"),
-            ([Ietf, IetfDraft12], "ietf and ietf-draft-12 give RateLimit"),
-        ];
-        if let Some((_, clash)) =
-            clashes.iter().find(|(pair, _)| pair.iter().all(|it| headers.contains(it)))
-        {
-            return Err(ConfigError::new("headers", format!("{clash} two meanings; choose one")));
-        }
-        let list = headers.iter().copied().find(|style| matches!(style, Ietf | IetfDraft12));
-        Ok(Self { headers, list, body })
+        let headers = headers.unwrap_or(&[XRateLimit]);
+        let one_of =
+            |pair: [HeaderStyle; 2], clash: &str| match pair.map(|it| headers.contains(&it)) {
+                [true, true] => {
+                    Err(ConfigError::new("headers", format!("{clash} two meanings; choose one")))
+                }
+                _ => Ok(pair.into_iter().find(|it| headers.contains(it))),
+            };
+        let has_x_headers = headers.contains(&XRateLimit);
+        let plain = one_of(
+            [IetfDraft6, RateLimitEpoch],
+            "ietf-draft-6 and ratelimit-epoch give RateLimit-Reset",
+        )?;
+        let list = one_of([Ietf, IetfDraft12], "ietf and ietf-draft-12 give RateLimit")?;
+        let header_count =
+            3 * usize::from(has_x_headers) + plain.map_or(0, |_| 3) + list.map_or(0, |_| 2);
+        Ok(Self { has_x_headers, plain, list, header_count, body })
     }
 }

@@ -37,31 +37,16 @@ impl Admission {
         Self { snapshot: self.snapshot.clone(), demands: demands.into_iter().collect() }
     }
 
-    /// Whether [`Admission::decide_now`] can decide, with no store to wait for.
-    #[inline]
+    /// Whether there is no store to wait for.
     pub(crate) fn is_local(&self) -> bool {
         self.snapshot.backend.remote.is_none() || self.demands.is_empty()
     }
 
     /// Charges or peeks at all the demands, and says whether their request is admitted.
     pub(crate) async fn decide(&mut self, op: Op, origin: &Origin<'_>) -> Result<bool, Error> {
-        decide(&self.snapshot, op, &mut self.demands, origin).await
-    }
-
-    #[inline(always)]
-    pub(crate) fn decide_now(&mut self, op: Op, origin: &Origin<'_>) -> Result<bool, Error> {
-        #[inline(never)]
-        fn decide_several(
-            admission: &mut Admission,
-            op: Op,
-            origin: &Origin<'_>,
-        ) -> Result<bool, Error> {
-            decide_now(&admission.snapshot, op, &mut admission.demands, origin)
-        }
-        // The same code, which the compiler frees of its loops where it knows of one demand.
-        match &mut self.demands[..] {
-            [one] => decide_now(&self.snapshot, op, std::slice::from_mut(one), origin),
-            _ => decide_several(self, op, origin),
+        match self.is_local() {
+            true => decide_now(&self.snapshot, &op, &mut self.demands, origin),
+            false => Box::pin(decide(&self.snapshot, op, &mut self.demands, origin)).await,
         }
     }
 
@@ -73,28 +58,29 @@ impl Admission {
 
     /// Charges, and gives the permits that were taken. A refusal is the `Err`.
     pub(crate) async fn admit(&mut self, origin: &Origin<'_>) -> Result<Permit, Error> {
-        let permit = match self.takes_permits() {
+        let permit = match self.demands.iter().any(Demand::takes_permits) {
             true => Box::pin(holding::admit(&self.snapshot, &mut self.demands, origin)).await?,
             false => self.decide(Op::Charge, origin).await?.then(Permit::default),
         };
         permit.ok_or_else(|| Error::limited(self.decision()))
     }
 
+    /// [`Admission::admit`], unless that may have to wait for the store or in a queue.
     #[inline(always)]
-    pub(crate) fn takes_permits(&self) -> bool {
-        self.demands.iter().any(Demand::takes_permits)
-    }
-
-    /// Whether the request may have to wait for a permit, which [`Admission::decide_now`] cannot do.
-    #[inline]
-    pub(crate) fn may_queue(&self) -> bool {
-        self.demands.iter().any(|demand| self.snapshot.policy(demand.rule).queue.is_some())
-    }
-
-    /// The permits that [`Admission::decide_now`] took. Call it once, if that admitted the request.
-    #[inline]
-    pub(crate) fn permit(&self) -> Permit {
-        Permit::granted(&self.snapshot, &self.demands)
+    pub(crate) fn admit_now(&mut self, origin: &Origin<'_>) -> Option<Result<Permit, Error>> {
+        #[inline(never)]
+        fn several(
+            snapshot: &Arc<Snapshot>,
+            demands: &mut [Demand],
+            origin: &Origin<'_>,
+        ) -> Option<Result<Permit, Error>> {
+            admit_now(snapshot, demands, origin)
+        }
+        // The same code, which the compiler frees of its loops where it knows of one demand.
+        match &mut self.demands[..] {
+            [one] => admit_now(&self.snapshot, std::slice::from_mut(one), origin),
+            demands => several(&self.snapshot, demands, origin),
+        }
     }
 
     /// The admission, for a call that has no permit to return.
@@ -109,7 +95,7 @@ impl Admission {
     /// is left to tell.
     pub(super) async fn give_back(self) {
         if self.demands.iter().all(Demand::admits) {
-            drop(self.permit());
+            drop(Permit::granted(&self.snapshot, &self.demands));
             join_all(self.receipts().into_iter().map(Receipt::refund)).await;
         }
     }
@@ -122,8 +108,7 @@ impl Admission {
     /// The tightest decision. There must be a demand.
     #[inline]
     pub(crate) fn decision(&self) -> Decision {
-        let (demand, outcome) = Demand::tightest(&self.demands);
-        Decision::new(self.snapshot.clone(), demand, outcome)
+        self.decision_of(Demand::tightest(&self.demands))
     }
 
     pub(crate) fn decision_of(&self, demand: &Demand) -> Decision {
@@ -133,4 +118,25 @@ impl Admission {
     pub(crate) fn decisions(&self) -> impl Iterator<Item = Decision> {
         self.demands.iter().map(|demand| self.decision_of(demand))
     }
+}
+
+#[inline(always)]
+fn admit_now(
+    snapshot: &Arc<Snapshot>,
+    demands: &mut [Demand],
+    origin: &Origin<'_>,
+) -> Option<Result<Permit, Error>> {
+    let takes_permits = demands.iter().any(Demand::takes_permits);
+    let has_queue = |demand: &Demand| snapshot.policy(demand.rule).queue.is_some();
+    if (snapshot.backend.remote.is_some() && !demands.is_empty())
+        || (takes_permits && demands.iter().any(has_queue))
+    {
+        return None;
+    }
+    Some(match decide_now(snapshot, &Op::Charge, demands, origin) {
+        Ok(true) if takes_permits => Ok(Permit::granted(snapshot, demands)),
+        Ok(true) => Ok(Permit::default()),
+        Ok(false) => Err(Error::limited(Decision::of(snapshot, Demand::tightest(demands)))),
+        Err(error) => Err(error),
+    })
 }

@@ -36,7 +36,7 @@ impl All {
 
     /// Charges every cost if all of them fit, and gives the tightest decision. A refusal is an `Ok`.
     pub async fn check(self) -> Result<Decision, Error> {
-        self.0?.without_permits()?.check(Op::Charge, &Origin::default()).await
+        self.0?.without_permits()?.check(Op::Charge, &Origin::DIRECT).await
     }
 
     /// Charges every cost. A refusal is the `Err`, and charges none.
@@ -53,7 +53,7 @@ impl All {
     /// [`Query::hold`]. The receipts of those queries correct nothing.
     pub async fn hold(self) -> Result<(Permit, Vec<Receipt>), Error> {
         let mut admission = self.0?;
-        Ok((admission.admit(&Origin::default()).await?, admission.receipts()))
+        Ok((admission.admit(&Origin::DIRECT).await?, admission.receipts()))
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::{
     borrow::Cow,
+    hint::cold_path,
     net::IpAddr,
     ops::ControlFlow::{self, Break, Continue},
 };
@@ -14,11 +15,11 @@ use crate::{
     active_rule::ActiveRule,
     carry_over::{Counted, History, spent_at, under_new_limit},
     demand::{Demand, FormerCounter, Source},
-    limits::{Limit, OWN, Scope, ScopeId},
+    limits::{OWN, Scope, ScopeId},
 };
 
 /// What the caller knows that can change a demand's quota, besides its key.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(crate) struct Claims<'a> {
     pub(crate) quota: Option<Quota>,
     pub(crate) plan: Option<&'a str>,
@@ -27,14 +28,19 @@ pub(crate) struct Claims<'a> {
     pub(crate) ignores_address: bool,
 }
 
+impl Claims<'_> {
+    pub(crate) const NONE: Self =
+        Self { quota: None, plan: None, address: None, ignores_address: false };
+}
+
 /// Gives `demand` its quota, once its key is known.
 #[inline(always)]
-pub(crate) fn choose_quota(snapshot: &Snapshot, demand: &mut Demand, claims: Claims<'_>) {
+pub(crate) fn choose_quota(snapshot: &Snapshot, demand: &mut Demand, claims: &Claims<'_>) {
     let rule = &snapshot.rules[demand.rule];
     if rule.is_plain && claims.quota.is_none() && claims.plan.is_none() {
         demand.key.group_ipv6(rule.policy.ipv6_prefix);
     } else {
-        choose_among_scopes(snapshot, rule, demand, &claims);
+        choose_among_scopes(snapshot, rule, demand, claims);
     }
 }
 
@@ -47,6 +53,7 @@ fn choose_among_scopes(
     let time = &snapshot.backend.time;
     let history = rule.live_history(time);
     let address = match claims.ignores_address {
+        _ if !rule.scopes.has_ranges() => None,
         true => demand.key.as_address().filter(|&key| Some(key) != claims.address),
         false => claims.address.or_else(|| demand.key.as_address()),
     };
@@ -68,16 +75,14 @@ fn choose_among_scopes(
     let Search { chosen, formers, .. } = search;
     // The rule's own limit of 0 closes it for plans too.
     let is_open = is_override || rule.policy.limits.own().is_some();
-    let quota = chosen.filter(|_| is_open).and_then(|limit| limit.quota);
-
     demand.is_overridden = is_override;
-    match quota {
+    let Some(quota) = chosen.flatten().filter(|_| is_open) else {
+        return demand.source = Source::Closed;
+    };
+    demand.ask.quota = *quota;
+    if quota.is_in_flight() {
         // Permits start no penalty, even where the rule's own quota does.
-        Some(quota) if quota.is_in_flight() => {
-            (demand.ask.quota, demand.ask.block_for) = (quota, 0)
-        }
-        Some(quota) => demand.ask.quota = quota,
-        None => return demand.source = Source::Closed,
+        demand.ask.block_for = 0;
     }
     if !formers.is_empty() {
         carry_over(rule, demand, formers, time.now());
@@ -91,30 +96,31 @@ struct Search<'a> {
     rule: &'a ActiveRule,
     history: Option<&'a History>,
     time: &'a TimeSource,
-    chosen: Option<Limit>,
+    /// `Some(None)` is a limit of 0.
+    chosen: Option<Option<&'a Quota>>,
     /// When the last limit that was visited took the place of the wider ones.
     hidden_at: Micros,
     /// Each with the time at which it stopped applying.
     formers: Vec<(Quota, Micros)>,
 }
 
-impl Search<'_> {
-    #[inline]
+impl<'a> Search<'a> {
+    #[inline(always)]
     fn visit_overrides(&mut self, key: &Key, address: Option<IpAddr>) -> ControlFlow<()> {
         let scopes = &self.rule.scopes;
         if scopes.keys {
             self.visit_scope(Scope::Key(Cow::Borrowed(key)).id())?;
         }
-        let mut ranges = address.into_iter().flat_map(|address| scopes.ranges_of(address));
-        ranges.try_for_each(|range| self.visit_scope(Scope::Range(range).id()))
+        let Some(address) = address else { return Continue(()) };
+        scopes.ranges_of(address).try_for_each(|range| self.visit_scope(Scope::Range(range).id()))
     }
 
     /// Visits the quota from code, and then the named plan.
-    #[inline]
-    fn visit_plans(&mut self, claims: &Claims<'_>) -> ControlFlow<()> {
-        if let Some(quota) = claims.quota {
-            self.rule.note_kind(quota);
-            self.take(Limit { quota: Some(quota), until: None });
+    #[inline(always)]
+    fn visit_plans(&mut self, claims: &'a Claims<'_>) -> ControlFlow<()> {
+        if let Some(quota) = &claims.quota {
+            self.rule.note_kind(*quota);
+            self.take(Some(quota));
             return Break(());
         }
         let Some(name) = claims.plan else { return Continue(()) };
@@ -125,31 +131,33 @@ impl Search<'_> {
         self.visit_scope(scope)
     }
 
-    #[inline]
+    #[inline(always)]
     fn visit_scope(&mut self, scope: ScopeId) -> ControlFlow<()> {
         let mut added_at = None;
         for former in self.history.map_or(&[][..], |history| history.of(scope)) {
+            cold_path();
             match former.counted {
                 Counted::Under(quota) => self.formers.push((quota, former.ended_at)),
                 Counted::InWiderScope => added_at = Some(former.ended_at),
             }
         }
-        let Some(&limit) = self.rule.policy.limits.get(scope) else { return Continue(()) };
+        let Some(limit) = self.rule.policy.limits.get(scope) else { return Continue(()) };
         if let Some(until) = limit.until.filter(|&until| until <= self.time.now()) {
+            cold_path();
             self.formers.extend(limit.quota.map(|quota| (quota, until)));
             return Continue(());
         }
-        self.take(limit);
+        self.take(limit.quota.as_ref());
         let Some(added_at) = added_at else { return Break(()) };
         self.hidden_at = added_at;
         Continue(())
     }
 
-    #[inline]
-    fn take(&mut self, limit: Limit) {
+    #[inline(always)]
+    fn take(&mut self, quota: Option<&'a Quota>) {
         match self.chosen {
-            None => self.chosen = Some(limit),
-            Some(_) => self.formers.extend(limit.quota.map(|quota| (quota, self.hidden_at))),
+            None => self.chosen = Some(quota),
+            Some(_) => self.formers.extend(quota.map(|&quota| (quota, self.hidden_at))),
         }
     }
 }

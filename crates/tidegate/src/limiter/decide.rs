@@ -13,31 +13,31 @@ use crate::{
 };
 
 /// Who is asking.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 pub(crate) struct Origin<'a> {
     /// The layer's request, for the refusal hook.
     pub(crate) request: Option<&'a (dyn Any + Send + Sync)>,
-    pub(crate) client: Option<IpAddr>,
+    pub(crate) client: Option<&'a IpAddr>,
     /// A waiter will ask again, so its refusals are not reported.
     pub(crate) is_waiting: bool,
+}
+
+impl Origin<'_> {
+    /// A direct call, which has no request.
+    pub(crate) const DIRECT: Self = Self { request: None, client: None, is_waiting: false };
 }
 
 pub(crate) type RefusalHook = Box<dyn Fn(&Decision, &Key, &Origin<'_>) + Send + Sync>;
 
 /// Charges or peeks at all of `demands`, and says whether their request is admitted.
-#[inline(always)]
 pub(super) async fn decide(
     snapshot: &Arc<Snapshot>,
     op: Op,
     demands: &mut [Demand],
     origin: &Origin<'_>,
 ) -> Result<bool, Error> {
-    if snapshot.backend.remote.is_none() {
-        return decide_now(snapshot, op, demands, origin);
-    }
-    // Boxed, so that a check in memory does not carry a remote call's state.
-    let ran = Box::pin(run(snapshot, op, demands)).await;
-    conclude(snapshot, op, demands, ran, origin)
+    let ran = run(snapshot, op, demands).await;
+    conclude(snapshot, &op, demands, ran, origin)
 }
 
 /// Gets each demand its answer, for [`conclude`] to report.
@@ -56,7 +56,7 @@ pub(super) async fn run(
 #[inline(always)]
 pub(super) fn decide_now(
     snapshot: &Arc<Snapshot>,
-    op: Op,
+    op: &Op,
     demands: &mut [Demand],
     origin: &Origin<'_>,
 ) -> Result<bool, Error> {
@@ -67,7 +67,7 @@ pub(super) fn decide_now(
     }
     let ran = match demands.iter().all(is_ordinary) {
         true => run_in_memory(op, &snapshot.rules, demands, &snapshot.backend.time),
-        false => run_unusual_now(snapshot, op, demands),
+        false => run_unusual_now(snapshot, *op, demands),
     };
     conclude(snapshot, op, demands, ran, origin)
 }
@@ -75,7 +75,7 @@ pub(super) fn decide_now(
 /// Whether a demand can go to the store as it is.
 #[inline(always)]
 fn is_ordinary(demand: &Demand) -> bool {
-    demand.has_counter() && !demand.is_too_costly() && demand.former.is_empty()
+    demand.source.has_counter() && !demand.is_too_costly() && demand.former.is_empty()
 }
 
 /// Runs demands of which some need no counter, can never fit, or have former counters too.
@@ -147,15 +147,15 @@ async fn peek(
 #[inline(always)]
 pub(super) fn conclude(
     snapshot: &Arc<Snapshot>,
-    op: Op,
+    op: &Op,
     demands: &[Demand],
     ran: Result<(), Failure>,
     origin: &Origin<'_>,
 ) -> Result<bool, Error> {
     if ran.is_err() || demands.iter().any(|demand| !demand.reading.ok) {
-        return conclude_refusal(snapshot, op, demands, ran, origin);
+        return conclude_refusal(snapshot, *op, demands, ran, origin);
     }
-    if op == Op::Charge {
+    if *op == Op::Charge {
         for demand in demands {
             snapshot.rules[demand.rule].count(demand, Verdict::Allowed);
         }
@@ -192,7 +192,7 @@ fn conclude_refusal(
             let call = |demand: &Demand| hook(&Decision::of(snapshot, demand), &demand.key, origin);
             match admitted {
                 true => demands.iter().filter(|demand| !demand.reading.ok).for_each(call),
-                false => call(Demand::tightest(demands).0),
+                false => call(Demand::tightest(demands)),
             }
         }
     }

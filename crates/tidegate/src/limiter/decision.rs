@@ -8,13 +8,13 @@ use std::{
 };
 
 use serde::{Serialize, Serializer, ser::SerializeStruct};
-use tidegate_core::{Micros, Outcome, Quota};
-use tidegate_memory::in_wall_time;
+use tidegate_core::Micros;
 
 use super::snapshot::Snapshot;
 use crate::{
-    demand::{Demand, Source, tightness},
+    demand::{Demand, Source},
     policy::Policy,
+    standing::Standing,
 };
 
 /// Whether a request passed, and where its key now stands under the tightest rule.
@@ -25,12 +25,7 @@ use crate::{
 #[must_use = "a refusal is an `Ok` too; look at `is_allowed()`, or call `limit` in place of `check`"]
 pub struct Decision {
     pub(crate) snapshot: Arc<Snapshot>,
-    pub(crate) rule: usize,
-    pub(crate) quota: Quota,
-    pub(crate) outcome: Outcome,
-    pub(crate) source: Source,
-    is_hopeless: bool,
-    is_degraded: bool,
+    pub(crate) standing: Standing,
 }
 
 /// A wait as `Retry-After` gives it.
@@ -39,35 +34,19 @@ pub(crate) fn whole_seconds(wait: Micros) -> u64 {
 }
 
 impl Decision {
-    #[inline(always)]
-    pub(super) fn new(snapshot: Arc<Snapshot>, demand: &Demand, outcome: Outcome) -> Self {
-        let &Demand { rule, source, .. } = demand;
-        let is_hopeless = !demand.reading.ok && demand.is_hopeless();
-        let outcome = in_wall_time(outcome);
-        Self {
-            snapshot,
-            rule,
-            quota: demand.ask.quota,
-            outcome,
-            source,
-            is_hopeless,
-            is_degraded: demand.is_degraded(),
-        }
-    }
-
     pub(super) fn of(snapshot: &Arc<Snapshot>, demand: &Demand) -> Self {
-        Self::new(snapshot.clone(), demand, demand.outcome())
+        Self { snapshot: snapshot.clone(), standing: demand.standing() }
     }
 
     #[inline]
     pub(crate) fn policy(&self) -> &Policy {
-        self.snapshot.policy(self.rule)
+        self.snapshot.policy(self.standing.rule)
     }
 
     /// Whether the request passed. Under a shadow rule it always does.
     #[inline]
     pub fn is_allowed(&self) -> bool {
-        self.outcome.is_allowed() || self.policy().shadow
+        self.standing.admits()
     }
 
     /// The rule's name.
@@ -77,31 +56,26 @@ impl Decision {
 
     /// The capacity: the most that can be spent at once.
     pub fn limit(&self) -> u32 {
-        match self.source {
-            Source::Closed => 0,
+        match self.standing.source {
             Source::Disabled if self.policy().limits.own().is_none() => 0,
-            _ => self.outcome.limit(),
+            _ => self.standing.limit(),
         }
     }
 
     /// What is left of the capacity, rounded down.
     pub fn remaining(&self) -> u32 {
-        self.outcome.remaining().min(self.limit())
+        self.standing.outcome().remaining().min(self.limit())
     }
 
-    /// See [`Outcome::reset`].
+    /// See [`Outcome::reset`](crate::Outcome::reset).
     pub fn reset(&self) -> SystemTime {
-        self.outcome.reset()
+        self.standing.outcome_for_client().reset()
     }
 
     /// For a refusal, the least wait after which the same request passes. Under a limit of 0 there
     /// is none.
     pub fn retry_after(&self) -> Option<Duration> {
-        self.wait().map(Duration::from_micros)
-    }
-
-    pub(crate) fn wait(&self) -> Option<Micros> {
-        (!self.is_allowed() && !self.is_hopeless).then(|| self.outcome.wait_micros())
+        self.standing.wait().map(Duration::from_micros)
     }
 
     /// The rule's message for the clients that it refuses.
@@ -111,39 +85,30 @@ impl Decision {
 
     /// Whether the rule is a shadow that would have refused the request.
     pub fn is_shadow_refusal(&self) -> bool {
-        self.policy().shadow && !self.outcome.is_allowed()
+        self.standing.is_shadow && !self.standing.reading.ok
     }
 
     /// Whether the store had failed, so that the rule's `on_store_error` decided, or the look-up
     /// of the key or the plan had run out of time.
     pub fn is_degraded(&self) -> bool {
-        self.is_degraded
-    }
-
-    /// Whether the numbers bind the client: not under a shadow rule, nor if nothing counted it.
-    #[inline]
-    pub(crate) fn is_enforced(&self) -> bool {
-        !self.policy().shadow && self.source.is_enforced()
+        self.standing.is_degraded()
     }
 
     /// The tighter of two decisions.
-    #[inline]
     pub(crate) fn tighter(self, other: Self) -> Self {
-        let rank = |of: &Self| {
-            tightness(&of.outcome, &of.quota, of.policy().shadow, of.source, of.is_hopeless)
-        };
-        if rank(&other) > rank(&self) { other } else { self }
+        if other.standing.tightness() > self.standing.tightness() { other } else { self }
     }
 }
 
 impl Serialize for Decision {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let retry_after = self.wait().map(whole_seconds);
+        let retry_after = self.standing.wait().map(whole_seconds);
+        let reset = self.standing.outcome_for_client().reset_micros();
         let mut fields = serializer.serialize_struct("Decision", 5)?;
         fields.serialize_field("allowed", &self.is_allowed())?;
         fields.serialize_field("limit", &self.limit())?;
         fields.serialize_field("remaining", &self.remaining())?;
-        fields.serialize_field("reset", &self.outcome.reset_micros().div_ceil(1_000))?;
+        fields.serialize_field("reset", &reset.div_ceil(1_000))?;
         fields.serialize_field("retryAfter", &retry_after)?;
         fields.end()
     }

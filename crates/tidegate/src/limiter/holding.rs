@@ -30,7 +30,7 @@ pub(super) async fn admit(
 ) -> Result<Option<Permit>, Error> {
     let charged = charge_in_turn(snapshot, demands).await;
     let (permit, ran) = charged.map_or_else(|failure| (None, Err(failure)), |it| (it, Ok(())));
-    conclude(snapshot, Op::Charge, demands, ran, origin).map(|_| permit)
+    conclude(snapshot, &Op::Charge, demands, ran, origin).map(|_| permit)
 }
 
 /// Fails if `demand` is for permits, which a call that returns none would free at once.

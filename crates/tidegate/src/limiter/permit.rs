@@ -69,7 +69,7 @@ struct Counted {
 
 impl Permit {
     /// Takes charge of what the rules on requests in flight gave `demands`, which were admitted.
-    #[inline]
+    #[inline(never)]
     pub(super) fn granted(snapshot: &Arc<Snapshot>, demands: &[Demand]) -> Self {
         let mut held = Held::new(snapshot);
         for demand in demands.iter().filter(|it| it.takes_permits() && it.reading.ok) {
@@ -135,7 +135,7 @@ impl Permit {
 fn count_in_memory_too(snapshot: &Snapshot, demand: &Demand) -> Option<Micros> {
     let (whatever_the_limit, mut copy) = (Op::Settle { charged: 0, stamp: 0 }, demand.clone());
     let (rules, time) = (&snapshot.rules, &snapshot.backend.time);
-    run_in_memory(whatever_the_limit, rules, slice::from_mut(&mut copy), time).ok()?;
+    run_in_memory(&whatever_the_limit, rules, slice::from_mut(&mut copy), time).ok()?;
     Some(copy.reading.now)
 }
 

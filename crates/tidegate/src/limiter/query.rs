@@ -79,12 +79,12 @@ impl<'a> Query<'a> {
 
     /// Charges the cost if all of it fits. A refusal is an `Ok`.
     pub async fn check(self) -> Result<Decision, Error> {
-        self.admission()?.without_permits()?.check(Op::Charge, &Origin::default()).await
+        self.admission()?.without_permits()?.check(Op::Charge, &Origin::DIRECT).await
     }
 
     /// Says whether the cost would pass. It charges and stores nothing.
     pub async fn peek(self) -> Result<Decision, Error> {
-        self.admission()?.check(Op::Peek, &Origin::default()).await
+        self.admission()?.check(Op::Peek, &Origin::DIRECT).await
     }
 
     /// Charges the cost. A refusal is the `Err`.
@@ -95,7 +95,7 @@ impl<'a> Query<'a> {
     /// [`Query::limit`], for a charge that may be refunded or settled later.
     pub async fn reserve(self) -> Result<Receipt, Error> {
         let mut admission = self.admission()?.without_permits()?;
-        admission.admit(&Origin::default()).await.map(|_| Receipt(admission))
+        admission.admit(&Origin::DIRECT).await.map(|_| Receipt(admission))
     }
 
     /// Takes a permit of a rule on requests in flight, after a wait if the rule has a queue. A
@@ -113,7 +113,7 @@ impl<'a> Query<'a> {
     /// # Ok(()) }
     /// ```
     pub async fn hold(self) -> Result<Permit, Error> {
-        self.admission()?.admit(&Origin::default()).await
+        self.admission()?.admit(&Origin::DIRECT).await
     }
 
     /// Waits until the cost passes, and charges it.
@@ -156,8 +156,8 @@ impl<'a> Query<'a> {
         let rule = snapshot.find(&self.rule).ok_or_else(|| Error::unknown_rule(&self.rule))?;
         let mut demand =
             Demand { key: self.key.clone(), ..snapshot.rules[rule].demand(rule, self.cost) };
-        let claims = Claims { quota: self.quota, plan: self.plan.as_deref(), ..Claims::default() };
-        choose_quota(snapshot, &mut demand, claims);
+        let claims = Claims { quota: self.quota, plan: self.plan.as_deref(), ..Claims::NONE };
+        choose_quota(snapshot, &mut demand, &claims);
         admission.demands.push(demand);
         Ok(())
     }

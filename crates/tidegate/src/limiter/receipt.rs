@@ -53,7 +53,7 @@ impl Receipt {
         let demand = &mut demands[0];
         // A charge that did not fit took nothing, and one that nobody counted has no counter. Permits
         // go back when they are dropped.
-        let is_counted = demand.has_counter() && demand.source != Source::Uncounted;
+        let is_counted = demand.source.has_counter() && demand.source != Source::Uncounted;
         if !demand.reading.ok
             || !is_counted
             || actual == demand.ask.cost
@@ -87,7 +87,7 @@ async fn settle_counter(
     charge.ask.cost = actual;
     let ran = match charge.source {
         Source::Store => snapshot.run(op, slice::from_mut(charge)).await,
-        _ => run_in_memory(op, &snapshot.rules, slice::from_mut(charge), &snapshot.backend.time),
+        _ => run_in_memory(&op, &snapshot.rules, slice::from_mut(charge), &snapshot.backend.time),
     };
     ran.map_err(|failure| Error::of_failure(snapshot, failure))
 }

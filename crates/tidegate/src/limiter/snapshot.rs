@@ -60,7 +60,11 @@ impl Snapshot {
 
     #[inline]
     pub(crate) fn find(&self, rule: &str) -> Option<usize> {
-        self.by_name.get(rule).copied()
+        match self.rules.len() {
+            // Comparing a few names is quicker than hashing one.
+            ..=4 => self.rules.iter().position(|it| *it.policy.name == *rule),
+            _ => self.by_name.get(rule).copied(),
+        }
     }
 
     #[inline]
@@ -72,7 +76,7 @@ impl Snapshot {
     pub(super) async fn run(&self, op: Op, demands: &mut [Demand]) -> Result<(), Failure> {
         match self.backend.remote.as_ref().filter(|_| !demands.is_empty()) {
             Some(remote) => remote.run(op, &self.rules, demands).await,
-            None => run_in_memory(op, &self.rules, demands, &self.backend.time),
+            None => run_in_memory(&op, &self.rules, demands, &self.backend.time),
         }
     }
 

@@ -54,13 +54,13 @@ pub(super) async fn wait(
             Err(Exit::Failed(error)) => return Err(error),
         }
     }
-    admission.decide(Op::Charge, &Origin::default()).await.map(|_| admission)
+    admission.decide(Op::Charge, &Origin::DIRECT).await.map(|_| admission)
 }
 
 /// The line to stand in, or `None` if waiting would change nothing.
 fn line_of(Admission { snapshot, demands }: &Admission) -> Option<u64> {
     let demand = &demands[0];
-    let can_wait = !demand.ask.shadow && !demand.is_hopeless() && demand.has_counter();
+    let can_wait = !demand.ask.shadow && !demand.is_hopeless() && demand.source.has_counter();
     can_wait.then(|| snapshot.rules[demand.rule].counter_id(demand))
 }
 
@@ -83,7 +83,7 @@ async fn try_once(
     }
     let can_be_abandoned = op == Op::Charge && !attempt.is_local();
     let deciding = async move {
-        let decided = attempt.decide(op, &Origin { is_waiting: true, ..Origin::default() }).await;
+        let decided = attempt.decide(op, &Origin { is_waiting: true, ..Origin::DIRECT }).await;
         match decided.err() {
             None => {}
             Some(error) if is_overload(&error) => refuse_for(OVERLOAD_PAUSE, &mut attempt),
@@ -113,13 +113,7 @@ fn refuse_for(wait: Micros, admission: &mut Admission) {
 fn give_up(mut admission: Admission, error: CheckError) -> Error {
     if let CheckError::WaitTooLong { needed } = error {
         refuse_for(micros(needed), &mut admission);
-        _ = conclude(
-            &admission.snapshot,
-            Op::Charge,
-            &admission.demands,
-            Ok(()),
-            &Origin::default(),
-        );
+        _ = conclude(&admission.snapshot, &Op::Charge, &admission.demands, Ok(()), &Origin::DIRECT);
     }
     Error::from(error).in_rule(&admission.snapshot, admission.demands[0].rule)
 }

@@ -152,13 +152,13 @@ impl Fallback<'_> {
     /// Runs `op` on copies of the demands at `places`.
     fn run(&self, op: Op, places: &[usize], demands: &[Demand]) -> Result<Vec<Demand>, Failure> {
         let mut copies = Vec::from_iter(places.iter().map(|&place| demands[place].clone()));
-        run_in_memory(op, self.rules, &mut copies, self.time).map(|()| copies)
+        run_in_memory(&op, self.rules, &mut copies, self.time).map(|()| copies)
     }
 
     /// Runs `op` on the demand's counter at a cost of 0, which needs no room and so cannot fail.
     fn run_one(&self, op: Op, demand: &Demand) -> Reading {
         let mut copy = [Demand { ask: Ask::new(demand.ask.quota, 0), ..demand.clone() }];
-        let _ = run_in_memory(op, self.rules, &mut copy, self.time);
+        let _ = run_in_memory(&op, self.rules, &mut copy, self.time);
         copy[0].reading
     }
 }

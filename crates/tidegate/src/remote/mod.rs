@@ -165,7 +165,7 @@ impl Remote {
         }
         if op == Op::Reset {
             // Even if the store fails, so that a reset works in an outage too.
-            run_in_memory(op, rules, demands, time)?;
+            run_in_memory(&op, rules, demands, time)?;
         }
 
         let readings = match self.store.run(op, demands.iter().map(|it| item(rules, it))).await {

@@ -242,17 +242,15 @@ impl RulesBuilder {
         self.rules.iter_mut().for_each(|(_, rule)| rule.routes.shrink_to_fit());
         self.rules.shrink_to_fit();
         routed.shrink_to_fit();
-        let (has_closures, diagnosis) =
-            (rules.iter().any(HttpRule::has_closures), Default::default());
-        let (rules, everywhere) = (rules.into(), everywhere.into());
         let http = Arc::new(HttpRules {
-            rules,
-            everywhere,
+            has_closures: rules.iter().any(HttpRule::has_closures),
+            has_refunds: rules.iter().any(|rule| !rule.refund_when.is_empty()),
+            rules: rules.into(),
+            everywhere: everywhere.into(),
             routed,
             proxies,
             style,
-            has_closures,
-            diagnosis,
+            diagnosis: Default::default(),
         });
         Ok(Rules { policies: policies.into(), http, source: Arc::new(self) })
     }

@@ -99,10 +99,13 @@ pub(super) fn validate(
         on_store_error: rule.on_store_error,
         bounds: rule.bounds,
     };
+    let exemptions =
+        rule.exempt_routes.len() + rule.exempt_addresses.len() + rule.exempt_when.len();
     let http = HttpRule {
         key: rule.key.as_ref().map(KeyBy::validated).transpose()?,
         plan: rule.plan.clone(),
         cost: rule.cost.clone(),
+        may_skip: !rule.enabled || exemptions > 0,
         exempt_routes,
         exempt_addresses: Ranges::parse("exempt_addresses", &rule.exempt_addresses)?,
         exempt_when: rule.exempt_when.clone(),
