@@ -123,13 +123,19 @@ impl Demand {
     #[inline(always)]
     pub(crate) fn tightest(demands: &[Self]) -> &Self {
         #[inline(never)]
-        fn of_several(demands: &[Demand]) -> Option<&Demand> {
-            // Of equals, `max_by_key` takes the last.
-            demands.iter().rev().max_by_key(|demand| demand.standing().tightness())
+        fn of_several(demands: &[Demand]) -> &Demand {
+            let (mut tightest, mut greatest) = (&demands[0], None);
+            for demand in demands {
+                let tightness = Some(demand.standing().tightness());
+                if tightness > greatest {
+                    (tightest, greatest) = (demand, tightness);
+                }
+            }
+            tightest
         }
         match demands {
             [one] => one,
-            several => of_several(several).expect("there is a demand"),
+            several => of_several(several),
         }
     }
 }
