@@ -36,6 +36,7 @@ mod redis_store;
 mod reloads;
 mod responses;
 mod routes;
+mod rpc_refunds;
 mod rules_file;
 mod script;
 mod structure;

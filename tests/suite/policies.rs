@@ -236,13 +236,6 @@ async fn one_limiters_layers_pass_or_fail_together_and_two_limiters_do_not(site:
 }
 
 #[tokio::test]
-async fn a_failed_grpc_call_is_not_refunded_as_a_2xx() {
-    let layer = RateLimitLayer::new(api(Rule::new(1, "1m").refund_status("2xx")).build().unwrap());
-    let app = Router::new().fallback([("grpc-status", "16")]).layer(layer);
-    assert_eq!(statuses(&app, ["/"; 2].map(request)).await, [200, 429]);
-}
-
-#[tokio::test]
 async fn a_client_that_its_proxy_cannot_name_does_not_share_the_proxys_exemption() {
     let rule = Rule::new(1, "1m").exempt_address("10.0.0.0/8");
     let app = Site::default().app(api(rule).trusted_proxies(["10.0.0.0/8"]));

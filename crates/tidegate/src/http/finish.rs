@@ -7,6 +7,7 @@ use tidegate_core::Reading;
 use super::{
     context::Context,
     headers::{is_another_refusal, write_headers, write_lists},
+    rpc_ending::{RpcEnding, grpc_succeeded},
     rules::HttpRules,
     style::Style,
 };
@@ -42,14 +43,32 @@ pub(super) fn tell_outer_layers(
 /// Whether [`earned_refunds`] could find any.
 #[inline(always)]
 pub(super) fn may_refund(context: &Context, http: &HttpRules) -> bool {
-    let has_refunds = |demand: &Demand| !http.rules[demand.rule].refund_when.is_empty();
+    let has_refunds = |demand: &Demand| http.rules[demand.rule].has_refunds();
     context.has_ledger() || (http.has_refunds && context.admission.demands.iter().any(has_refunds))
 }
 
-/// The receipts that `response` earns back, but for those that a handler has taken.
-pub(super) fn earned_refunds(context: &Context, response: &response::Parts) -> Vec<Receipt> {
+/// The receipts that an RPC earns back if its body ends in success.
+pub(super) struct LateRefund {
+    pub(super) ending: RpcEnding,
+    pub(super) receipts: Vec<Receipt>,
+}
+
+/// The receipts that `response` earns back, now and later, but for those that a handler has taken.
+pub(super) fn earned_refunds(
+    context: &Context,
+    response: &response::Parts,
+) -> (Vec<Receipt>, Option<Box<LateRefund>>) {
     let (rules, is_undone) = (&context.rules().rules, context.ledger().is_undone);
-    let is_free = |rule: usize| rules[rule].refund_when.iter().any(|is_free| is_free.0(response));
+    let (ending, has_failed) =
+        (RpcEnding::of(response), grpc_succeeded(&response.headers) == Some(false));
+    let has_status = |rule: usize| {
+        !has_failed
+            && rules[rule].refund_statuses.iter().any(|it| it.contains(&response.status.as_u16()))
+    };
+    let is_free = |rule: usize| {
+        (ending.is_none() && has_status(rule))
+            || rules[rule].refund_when.iter().any(|is_free| is_free.0(response))
+    };
     let mut receipts = context.take_receipts(|rule| is_undone || is_free(rule));
     if is_undone {
         let inner = response.extensions.get::<InnerDecision>();
@@ -58,7 +77,9 @@ pub(super) fn earned_refunds(context: &Context, response: &response::Parts) -> V
         let snapshot = &context.admission.snapshot;
         receipts.retain(|receipt| !snapshot.keep_as_spare(&receipt.0.demands[0], is_flood));
     }
-    receipts
+    let late =
+        ending.map(|ending| LateRefund { ending, receipts: context.take_receipts(has_status) });
+    (receipts, late.filter(|late| !late.receipts.is_empty()).map(Box::new))
 }
 
 /// Makes the refunds that are not made yet. The response waits for them, so that the client's
@@ -118,8 +139,8 @@ fn add_merged_headers<B>(
     });
     // An enclosing layer's rule that may yet be refunded is left to that layer.
     let outer = context.chain().skip(1).flat_map(|outer| outer.admission.decisions());
-    let outer = outer
-        .filter(|it| HttpRules::of(&it.snapshot).rules[it.standing.rule].refund_when.is_empty());
+    let outer =
+        outer.filter(|it| !HttpRules::of(&it.snapshot).rules[it.standing.rule].has_refunds());
     let is_final = inner.as_ref().is_some_and(|inner| inner.is_final);
     let mut listed = Vec::new();
     if style.list.is_some() {

@@ -21,10 +21,15 @@ use super::{
     body::ResponseBody,
     context::{Context, LayerConfig},
     discard::discard_later,
-    finish::{add_headers, earned_refunds, finish_refusal, may_refund, refund, refund_locally},
+    finish::{
+        LateRefund, add_headers, earned_refunds, finish_refusal, may_refund, refund, refund_locally,
+    },
     refusal::Caller,
 };
 use crate::limiter::{Error, Permit, Receipt};
+
+/// The inner service's response, and what its body is to take over.
+type Answered<R> = (R, Permit, Option<Box<LateRefund>>);
 
 pin_project! {
     /// The future of a [`RateLimit`](crate::RateLimit) service.
@@ -50,7 +55,7 @@ pin_project! {
         },
         Refunding {
             refunded: BoxFuture<'static, Vec<Receipt>>,
-            response: Option<Box<(S::Response, Permit)>>,
+            response: Option<Box<Answered<S::Response>>>,
             context: Arc<Context>,
         },
     }
@@ -129,24 +134,24 @@ where
             let next = match self.as_mut().project().state.project() {
                 StateProjection::Running { response, context, permit } => {
                     let response = ready!(response.poll(task));
-                    let mut permit = std::mem::take(permit);
+                    let (permit, http) = (std::mem::take(permit), context.rules());
                     let mut response = response?;
-                    let (http, mut receipts) = (context.rules(), Vec::new());
-                    if may_refund(context, http) {
-                        cold_path();
-                        let (head, body) = response.into_parts();
-                        receipts = earned_refunds(context, &head);
-                        response = Response::from_parts(head, body);
-                        permit = permit.and(std::mem::take(&mut context.ledger().permit));
-                    }
-                    if receipts.is_empty() || refund_locally(&mut receipts) {
-                        add_headers(context, &http.style, &receipts, &mut response);
+                    if !may_refund(context, http) {
+                        add_headers(context, &http.style, &[], &mut response);
                         return Poll::Ready(Ok(
-                            response.map(|body| ResponseBody::passed(body, permit))
+                            response.map(|body| ResponseBody::passed(body, permit, None))
                         ));
                     }
+                    cold_path();
+                    let (head, body) = response.into_parts();
+                    let (mut receipts, late) = earned_refunds(context, &head);
+                    let permit = permit.and(std::mem::take(&mut context.ledger().permit));
+                    let response = (Response::from_parts(head, body), permit, late);
+                    if refund_locally(&mut receipts) {
+                        return Poll::Ready(Ok(after_refunds(context, &receipts, response)));
+                    }
                     let (refunded, response) =
-                        (Box::pin(refund(receipts)), Some(Box::new((response, permit))));
+                        (Box::pin(refund(receipts)), Some(Box::new(response)));
                     Self {
                         state: State::Refunding { refunded, response, context: context.clone() },
                     }
@@ -167,16 +172,26 @@ where
                 }
                 StateProjection::Refunding { refunded, response, context } => {
                     let receipts = ready!(refunded.poll_unpin(task));
-                    let (mut response, permit) = *response.take().expect(ENDED);
-                    add_headers(context, &context.rules().style, &receipts, &mut response);
-                    return Poll::Ready(
-                        Ok(response.map(|body| ResponseBody::passed(body, permit))),
-                    );
+                    return Poll::Ready(Ok(after_refunds(
+                        context,
+                        &receipts,
+                        *response.take().expect(ENDED),
+                    )));
                 }
             };
             self.set(next);
         }
     }
+}
+
+#[inline(never)]
+fn after_refunds<B>(
+    context: &Context,
+    refunded: &[Receipt],
+    (mut response, permit, late): Answered<Response<B>>,
+) -> Response<ResponseBody<B>> {
+    add_headers(context, &context.rules().style, refunded, &mut response);
+    response.map(|body| ResponseBody::passed(body, permit, late))
 }
 
 impl<S: Service<Request<In>>, In> fmt::Debug for ResponseFuture<S, In> {

@@ -24,6 +24,7 @@ mod platform;
 mod ranges;
 mod refusal;
 mod routes;
+mod rpc_ending;
 mod rules;
 #[cfg(feature = "axum")]
 mod status;

@@ -19,6 +19,7 @@ use tidegate_memory::TimeSource;
 
 use super::{
     headers::{write_headers, write_retry_headers},
+    rpc_ending::{END_OF_STREAM, starts_with},
     rules::HttpRules,
     style::{BodyKind, BodyStyle, Style},
 };
@@ -35,8 +36,6 @@ const EXPOSED: &str = "retry-after, x-ratelimit-limit, x-ratelimit-remaining, x-
     grpc-status, grpc-message, grpc-retry-pushback-ms";
 const JSON: HeaderValue = HeaderValue::from_static("application/json");
 const CONNECT_VERSION: HeaderName = HeaderName::from_static("connect-protocol-version");
-/// Marks the last message of a Connect stream.
-const END_OF_STREAM: u8 = 2;
 const GRPC_ESCAPED: &AsciiSet = &CONTROLS.add(b'%').add(b' ');
 
 /// What the form of a refusal depends on in the request.
@@ -61,17 +60,14 @@ impl Caller {
     pub(super) fn of(request: &Parts) -> Self {
         let Parts { method, headers, uri, .. } = request;
         let posted = if method == Method::POST { headers.get(CONTENT_TYPE) } else { None };
-        let starts = |value: &HeaderValue, with: &str| {
-            value
-                .as_bytes()
-                .get(..with.len())
-                .is_some_and(|it| it.eq_ignore_ascii_case(with.as_bytes()))
-        };
         let protocol = match posted {
-            Some(it) if starts(it, "application/grpc") => Protocol::Grpc(it.clone()),
-            Some(it) if starts(it, "application/connect+") => Protocol::ConnectStream(it.clone()),
+            Some(it) if starts_with(it, "application/grpc") => Protocol::Grpc(it.clone()),
+            Some(it) if starts_with(it, "application/connect+") => {
+                Protocol::ConnectStream(it.clone())
+            }
             Some(it)
-                if starts(it, "application/proto") && it.len() == "application/proto".len() =>
+                if starts_with(it, "application/proto")
+                    && it.len() == "application/proto".len() =>
             {
                 Protocol::ConnectUnary
             }

@@ -1,6 +1,9 @@
 //! The layer's side of the rules: which requests they apply to, and how a refusal looks.
 
-use std::sync::{Arc, atomic::AtomicBool};
+use std::{
+    ops::RangeInclusive,
+    sync::{Arc, atomic::AtomicBool},
+};
 
 use http::{request, response};
 use tidegate_core::{BoxFuture, Quota};
@@ -85,6 +88,7 @@ pub(crate) struct HttpRule {
     pub(crate) exempt_routes: RouteTable,
     pub(crate) exempt_addresses: Ranges,
     pub(crate) exempt_when: Vec<Callback<OfRequest<bool>>>,
+    pub(crate) refund_statuses: Box<[RangeInclusive<u16>]>,
     pub(crate) refund_when: Vec<Callback<ResponseTest>>,
     pub(crate) has_warned_of_missing_key: AtomicBool,
     pub(crate) late_lookups: LogThrottle,
@@ -107,6 +111,10 @@ impl HttpRule {
             request.extensions.remove::<ClientIp>();
             is_exempt.0(&request)
         })
+    }
+
+    pub(crate) fn has_refunds(&self) -> bool {
+        !self.refund_statuses.is_empty() || !self.refund_when.is_empty()
     }
 
     pub(crate) fn has_closures(&self) -> bool {

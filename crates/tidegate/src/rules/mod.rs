@@ -244,7 +244,7 @@ impl RulesBuilder {
         routed.shrink_to_fit();
         let http = Arc::new(HttpRules {
             has_closures: rules.iter().any(HttpRule::has_closures),
-            has_refunds: rules.iter().any(|rule| !rule.refund_when.is_empty()),
+            has_refunds: rules.iter().any(HttpRule::has_refunds),
             rules: rules.into(),
             everywhere: everywhere.into(),
             routed,

@@ -272,13 +272,13 @@ impl Rule {
     }
 
     /// Gives the charge back after a response with this status (`"304"`) or class (`"2xx"`).
-    /// A gRPC call that fails before it sends a message is never refunded.
+    /// A gRPC call or a Connect stream is refunded only once it has ended in success.
     pub fn refund_status(mut self, status: impl Into<String>) -> Self {
         self.refund_statuses.push(status.into());
         self
     }
 
-    /// Gives the charge back after a response for which `is_free` holds.
+    /// Gives the charge back after a response for whose head `is_free` holds.
     pub fn refund_when(
         mut self,
         is_free: impl Fn(&response::Parts) -> bool + Send + Sync + 'static,

@@ -9,7 +9,7 @@ use super::{
     terms::Terms,
 };
 use crate::{
-    http::{Callback, Cost, HttpRule, KeyBy, Ranges, RouteTable, Spelling, check_key, parse_range},
+    http::{Cost, HttpRule, KeyBy, Ranges, RouteTable, Spelling, check_key, parse_range},
     limits::{Limit, Limits, Scope},
     policy::{Policy, Queue},
     runtime,
@@ -76,15 +76,6 @@ pub(super) fn validate(
     }
     let mut exempt_routes = RouteTable::new(Spelling::Exact);
     exempt_routes.add_all("exempt_routes", &rule.exempt_routes, 0)?;
-    let mut refund_when = rule.refund_when.clone();
-    for status in &rule.refund_statuses {
-        let statuses = statuses(status)?;
-        refund_when.push(Callback(Arc::new(move |head| {
-            // A gRPC call that failed is an HTTP 200 too.
-            let has_failed = head.headers.get("grpc-status").is_some_and(|code| code != "0");
-            statuses.contains(&head.status.as_u16()) && !has_failed
-        })));
-    }
     let policy = Policy {
         name: name.into(),
         quota,
@@ -109,7 +100,12 @@ pub(super) fn validate(
         exempt_routes,
         exempt_addresses: Ranges::parse("exempt_addresses", &rule.exempt_addresses)?,
         exempt_when: rule.exempt_when.clone(),
-        refund_when,
+        refund_statuses: rule
+            .refund_statuses
+            .iter()
+            .map(|it| statuses(it))
+            .collect::<Result<_, _>>()?,
+        refund_when: rule.refund_when.clone(),
         has_warned_of_missing_key: false.into(),
         late_lookups: Default::default(),
     };
