@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures_util::TryFutureExt;
 use tidegate_core::{Readings, StoreError};
 use tidegate_lua::{Job, Prefix};
 use tidegate_store::{
@@ -25,37 +26,43 @@ impl Single {
         Self(Batcher::new(Node::new(Link::new(dialer, None))))
     }
 
-    pub(crate) async fn run(&self, prefix: &Prefix, call: &Call) -> Result<Readings, StoreError> {
+    /// Queues a call whose items are all one client's.
+    pub(crate) fn run(
+        &self,
+        prefix: &Prefix,
+        call: &Call,
+    ) -> Result<impl Future<Output = Result<Readings, StoreError>> + use<>, StoreError> {
         let job = Job::new(prefix, call)?;
-        let place = Some(client_of(&call.items[0]));
-        if call.items.iter().all(|item| Some(client_of(item)) == place) {
-            return self.run_at(place, call, job).await;
-        }
+        Ok(self.run_at(Some(client_of(&call.items[0])), call, job))
+    }
+
+    /// Runs a call with several clients' items, which may live on different servers.
+    pub(crate) async fn run_mixed(
+        &self,
+        prefix: &Prefix,
+        call: &Call,
+    ) -> Result<Readings, StoreError> {
+        let job = Job::new(prefix, call)?;
         let link = &self.0.transport().link;
         let layout = match link.layout() {
             Some(layout) => layout,
-            None => Box::pin(link.session(job.key_start(), call.deadline)).await?.layout,
+            None => link.session(job.key_start(), call.deadline).await?.layout,
         };
         if layout == Layout::OneServer {
             return self.run_at(None, call, job).await;
         }
-        let run_part = |part: Call| async move {
-            let (place, job) = (Some(client_of(&part.items[0])), Job::new(prefix, &part)?);
-            in_time(part.deadline, self.run_at(place, &part, job)).await
-        };
-        Box::pin(run_split(call, client_of, run_part)).await
+        let run_part =
+            |part: Call| async move { in_time(part.deadline, self.run(prefix, &part)?).await };
+        run_split(call, client_of, run_part).await
     }
 
-    async fn run_at(
+    fn run_at(
         &self,
         place: Option<u128>,
         call: &Call,
         job: Job,
-    ) -> Result<Readings, StoreError> {
-        self.0
-            .run(call, (Route { place, is_asking: false }, job))
-            .await
-            .map_err(Failure::into_error)
+    ) -> impl Future<Output = Result<Readings, StoreError>> + use<> {
+        self.0.run(call, (Route { place, is_asking: false }, job)).map_err(Failure::into_error)
     }
 }
 

@@ -12,6 +12,7 @@ use std::{
     time::Duration,
 };
 
+use futures_util::FutureExt;
 pub use per_runtime::PerRuntime;
 pub use queue::Limits;
 use queue::{Abandon, Batch, Queue};
@@ -88,30 +89,37 @@ impl<T: Transport> Batcher<T> {
         &self.0.transport
     }
 
-    /// Queues `job`, which is made from `call`, and waits for its result. A job whose future is
+    /// Queues `job` at once, which is made from `call`, and gives its result. A job whose future is
     /// dropped while it waits is not sent.
     ///
     /// # Errors
     ///
     /// The transport's, or at once [`StoreErrorKind::Overloaded`] if the queue has no place for
     /// this call's keys.
-    pub async fn run(&self, call: &Call, job: T::Job) -> Result<Readings, T::Error> {
+    pub fn run(
+        &self,
+        call: &Call,
+        job: T::Job,
+    ) -> impl Future<Output = Result<Readings, T::Error>> + use<T> {
         let (answer, answered) = oneshot::channel();
         let flow = call
             .items
             .iter()
             .fold(0, |flow: u128, item| flow.rotate_left(1) ^ u128::from_le_bytes(item.key.0));
         let (work, waiting) = (T::work(&job), Waiting { job, deadline: call.deadline, answer });
-        {
-            let mut state = lock(&self.0.state);
-            if !state.queue.push(flow as u64, work, waiting) {
-                let message = "too many calls are waiting for the store";
-                return Err(StoreError::new(StoreErrorKind::Overloaded, message).into());
-            }
-            self.0.dispatch(state);
-        }
-        answered.await.unwrap_or_else(|_| {
-            Err(StoreError::new(StoreErrorKind::Unavailable, "the call got no reply").into())
+        let mut state = lock(&self.0.state);
+        let is_queued = state.queue.push(flow as u64, work, waiting);
+        self.0.dispatch(state);
+        answered.map(move |answer| {
+            answer.unwrap_or_else(|_| {
+                let (kind, message) = match is_queued {
+                    true => (StoreErrorKind::Unavailable, "the call got no reply"),
+                    false => {
+                        (StoreErrorKind::Overloaded, "too many calls are waiting for the store")
+                    }
+                };
+                Err(StoreError::new(kind, message).into())
+            })
         })
     }
 }
