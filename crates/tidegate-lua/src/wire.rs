@@ -2,16 +2,17 @@
 //!
 //! - `KEYS` has each key once: first those that are read whole, then the logs that may be long.
 //! - `ARGV[1]` is the program, whose digits are in base 64 from `0` up. It starts with two digits for
-//!   the number of keys that are read whole.
+//!   the number of keys that are read whole, and two for the number of distinct asks.
+//! - Each ask is then its algorithm's initial, six digits for the capacity, six for the cost and
+//!   eight for the window or the lease.
 //! - Each item is then seven characters: its operation, two digits for its key's index in `KEYS`,
-//!   two for its ask's index in `ARGV`, `1` if it is the last of its call, and how its key is used:
-//!   `0` again later, `1` for the last time, or `2` by this call of one item alone.
+//!   two for its ask's index, `1` if it is the last of its call, and how its key is used: `0` again
+//!   later, `1` for the last time, or `2` by this call of one item alone.
 //!   The operations are `c` (charge), `p` (peek), `r` (reset), `s` (settle) and `t` (test).
 //!   Several rules pass or fail together, so such a call tests all its items before it charges any.
-//! - Each further argument is a distinct ask: the algorithm's initial, then six such digits for the
-//!   capacity, six for the cost and eight for the window or the lease. If it has more to say, that is
-//!   in decimal: `,[limit | edges],[block_for shadow waited charged stamp[ now]]`. A bucket has the
-//!   limit, and a calendar quota its [`Quota::period_edges`].
+//! - Each ask has a further argument, in decimal:
+//!   `[limit | edges],[block_for shadow waited charged stamp[ now]]`. A bucket has the limit, and a
+//!   calendar quota its [`Quota::period_edges`]. Those at the end that say nothing are left out.
 //! - The reply is `seconds microseconds;verdicts;summaries;values`, starting with the server's time.
 //!   - Each item but the tests has a verdict: `y`, `n`, or `x` if its call met a value that is not
 //!     ours. Those left out at the end are `y`.
@@ -81,15 +82,14 @@ impl<'a> Run<'a> {
     }
 
     fn encode(&self, read_whole: usize) -> Vec<String> {
-        let mut program = String::with_capacity(2 + 7 * self.key_of_item.len());
-        program.extend(digits::<2>(read_whole as u64));
-
         // The first and the last item of each key.
         let mut uses = vec![(usize::MAX, 0); self.keys.len()];
         for (item, &key) in self.key_of_item.iter().enumerate() {
             uses[key] = (uses[key].0.min(item), item);
         }
         let (mut args, mut ask_places, mut done) = (vec![String::new()], HashMap::new(), 0);
+        let (mut asks, mut steps) =
+            (String::new(), String::with_capacity(7 * self.key_of_item.len()));
         for &Job { op, now, items } in &self.jobs {
             let letter = match op {
                 Op::Charge => 'c',
@@ -104,8 +104,8 @@ impl<'a> Run<'a> {
             for pass in tests.into_iter().chain([letter]) {
                 for (item, (_, ask)) in places.clone().zip(items) {
                     let ask_place = *ask_places.entry((op, ask, now)).or_insert_with(|| {
-                        args.push(encode_ask(*op, ask, *now));
-                        args.len()
+                        args.push(encode_ask(*op, ask, *now, &mut asks));
+                        args.len() - 1
                     });
                     let key = self.key_of_item[item];
                     let key_use = match uses[key] {
@@ -113,15 +113,15 @@ impl<'a> Run<'a> {
                         (first, _) if first == item && items.len() == 1 => '2',
                         _ => '1',
                     };
-                    program.push(pass);
-                    program.extend(
-                        [key + 1, ask_place].into_iter().flat_map(|it| digits::<2>(it as u64)),
-                    );
-                    program.extend([if item + 1 == done { '1' } else { '0' }, key_use]);
+                    steps.push(pass);
+                    steps.extend([key + 1, ask_place].into_iter().flat_map(index));
+                    steps.extend([if item + 1 == done { '1' } else { '0' }, key_use]);
                 }
             }
         }
-        args[0] = program;
+        args[0].extend([read_whole, ask_places.len()].into_iter().flat_map(index));
+        args[0].extend([asks, steps]);
+        while args.pop_if(|rest| rest == ",").is_some() {}
         args
     }
 
@@ -235,12 +235,17 @@ fn is_long_log(quota: &Quota) -> bool {
     quota.algorithm().keeps_log() && quota.limit() > LONGEST_WHOLE_LOG
 }
 
+fn index(place: usize) -> [char; 2] {
+    digits(place as u64)
+}
+
 fn digits<const COUNT: usize>(number: u64) -> [char; COUNT] {
     let digit = |place| (number >> (6 * (COUNT - 1 - place))) as u8 % 64;
     std::array::from_fn(|place| char::from(b'0' + digit(place)))
 }
 
-fn encode_ask(op: Op, ask: &Ask, now: Option<Micros>) -> String {
+/// Adds the ask's digits to `text`, and returns its further argument.
+fn encode_ask(op: Op, ask: &Ask, now: Option<Micros>, text: &mut String) -> String {
     let Ask { quota, cost, shadow, block_for, waited } = *ask;
     let span = quota.lease_micros().unwrap_or(quota.window_micros());
     let limit = quota.algorithm().is_bucket().then(|| quota.limit().into());
@@ -252,15 +257,10 @@ fn encode_ask(op: Op, ask: &Ask, now: Option<Micros>) -> String {
     };
     let rare = (rare != [0; 5] || now.is_some()).then_some(rare).into_iter().flatten().chain(now);
 
-    let mut text = String::with_capacity(64);
     text.push(quota.algorithm().initial());
     text.extend([quota.max_cost(), cost].into_iter().flat_map(|it| digits::<6>(it.into())));
     text.extend(digits::<8>(span));
-    let (particular, rare) = (decimal(limit.into_iter().chain(edges)), decimal(rare));
-    if !(particular.is_empty() && rare.is_empty()) {
-        text.extend([",", &particular, ",", &rare]);
-    }
-    text
+    [decimal(limit.into_iter().chain(edges)), decimal(rare)].join(",")
 }
 
 fn decimal(numbers: impl Iterator<Item = u64>) -> String {

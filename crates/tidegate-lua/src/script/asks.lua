@@ -1,15 +1,19 @@
--- Turns the text of each ask into a table, with the time and the `step` of its algorithm.
+-- Makes a table of each ask, with the time and the `step` of its algorithm. The tables take the
+-- places of the arguments, since a list of their own would cost an allocation.
 
 -- Digits in base 64 start at the byte of '0'. This is what two, six and eight zeros add up to.
 local TWO_ZEROS, SIX_ZEROS, EIGHT_ZEROS = 48 * 65, 48 * (64^6 - 1) / 63, 48 * (64^8 - 1) / 63
-local keys, arguments = KEYS, ARGV
+local keys, asks = KEYS, ARGV
+local program, ASK_LENGTH = asks[1], 21
+local whole_high, whole_low, count_high, count_low = byte(program, 1, 4)
+local read_whole, position = whole_high * 64 + whole_low - TWO_ZEROS, 5
 
--- Each ask replaces its text in `arguments`.
 local server_seconds, server_micros, server_now = '', '', nil
-for index = 2, #arguments do
+for index = 1, count_high * 64 + count_low - TWO_ZEROS do
   -- One call reads all the digits, in a third of the time that decimal numbers would take.
-  local algorithm, a1, a2, a3, a4, a5, a6, c1, c2, c3, c4, c5, c6, w1, w2, w3, w4, w5, w6, w7, w8, has_more =
-    byte(arguments[index], 1, 22)
+  local algorithm, a1, a2, a3, a4, a5, a6, c1, c2, c3, c4, c5, c6, w1, w2, w3, w4, w5, w6, w7, w8 =
+    byte(program, position, position + ASK_LENGTH - 1)
+  position = position + ASK_LENGTH
   local ask = {
     capacity = ((((a1 * 64 + a2) * 64 + a3) * 64 + a4) * 64 + a5) * 64 + a6 - SIX_ZEROS,
     cost = ((((c1 * 64 + c2) * 64 + c3) * 64 + c4) * 64 + c5) * 64 + c6 - SIX_ZEROS,
@@ -26,7 +30,7 @@ for index = 2, #arguments do
     --#end
   }
   local particular, rare = '', ''
-  if has_more then particular, rare = match(arguments[index], ',(.*),(.*)', 22) end
+  if asks[index + 1] then particular, rare = match(asks[index + 1], '(.*),(.*)') end
   if rare ~= '' then
     local block_for, shadow, waited, charged, stamp, now = match(rare, '(%d+) (%d) (%d+) (%d+) (%d+) ?(%d*)')
     ask.block_for, ask.shadow, ask.waited = block_for ~= '0' and block_for + 0, shadow == '1', waited + 0
@@ -69,5 +73,5 @@ for index = 2, #arguments do
     ask.step, ask.is_log, ask.is_lease = log_step, true, algorithm == LEASE
   end
   --#end
-  arguments[index] = ask
+  asks[index] = ask
 end

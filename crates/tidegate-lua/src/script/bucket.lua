@@ -39,7 +39,7 @@ end
 -- Each charge moves a bucket's end. Its key expires on a multiple of what this many charges add, up
 -- to a minute, so that the others can leave the expiry alone.
 local function expiry_grid(window, rate)
-  local CHARGES, LONGEST = 16, 60 * SECOND
+  local CHARGES, LONGEST = 32, 60 * SECOND
   local span = CHARGES * window / rate
   return span < SECOND and SECOND or span < LONGEST and span - span % SECOND or LONGEST
 end

@@ -3,14 +3,12 @@
 -- A value that was written further in the future than this shows that the clock has stepped back.
 local CLOCK_TOLERANCE = 60 * SECOND
 
-local program = arguments[1]
 local CHARGE, PEEK, RESET, SETTLE, TEST = 99, 112, 114, 115, 116 -- c, p, r, s, t
 local LAST_ITEM, MORE_USES, ONLY_USE = 49, 48, 50 -- 1, 0, 2
 
 -- Each key's value as it was read, which becomes its field in the reply.
-local whole_high, whole_low = byte(program, 1, 2)
-local read_whole = whole_high * 64 + whole_low - TWO_ZEROS
-local values = read_whole > 0 and call('MGET', unpack(keys, 1, read_whole)) or {}
+local values = read_whole == 1 and call('MGET', keys[1])
+  or read_whole > 1 and call('MGET', unpack(keys, 1, read_whole)) or {}
 local verdicts, answered, summaries = '', 0, ''
 --#if logs
 summaries = {}
@@ -27,21 +25,21 @@ local in_hand, spent_at, first, second, blocked_until, changed_by, expires_at
 local set_aside
 local admitted, met_foreign, last_life, last_life_text = true, false, nil, nil
 
-for position = 3, #program, 7 do
+for position = position, #program, 7 do
   local op, key_high, key_low, ask_high, ask_low, place, use = byte(program, position, position + 6)
-  local key, ask = key_high * 64 + key_low - TWO_ZEROS, arguments[ask_high * 64 + ask_low - TWO_ZEROS]
+  local key, ask = key_high * 64 + key_low - TWO_ZEROS, asks[ask_high * 64 + ask_low - TWO_ZEROS]
   -- What is to be written, and the key's new life in milliseconds unless it keeps its expiry.
   local value, text, life, is_new, appends = values[key], nil, nil, nil, nil
 
   -- Many keys of a run are alike, so an ask remembers what it made of a key that nothing else uses.
-  local rewrites = use == ONLY_USE and ask.rewrites
+  local rewrites, move = use == ONLY_USE and ask.rewrites, nil
   if rewrites then
     -- Absent keys are all alike. So are windows with equal counts, since they share their edges.
     text = rewrites[value]
     if text and not value then values[key], life, is_new = '', ask.new_life, true end
     --#if buckets
     -- Buckets that differ only in their ends move alike, unless one is empty, full or due a new expiry.
-    local move = value and ask.moves and ask.moves[sub(value, TIME_DIGITS + 1)]
+    move = value and ask.moves and ask.moves[sub(value, TIME_DIGITS + 1)]
     local empty_at = move and tonumber(sub(value, 1, TIME_DIGITS))
     if empty_at then
       local span, by, to_expiry = empty_at - ask.now, move.by, move.grid - empty_at % move.grid
@@ -229,7 +227,7 @@ for position = 3, #program, 7 do
           rewrites[value] = text
         --#end
         --#if buckets
-        elseif moved_from and op == CHARGE then
+        elseif moved_from and op == CHARGE and not move then
           ask.moves = ask.moves or {}
           ask.moves[sub(value, TIME_DIGITS + 1)] =
             { by = spent_at - moved_from, grid = grid, format = '%d' .. match(text, ' .*') }
