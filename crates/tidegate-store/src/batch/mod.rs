@@ -170,17 +170,27 @@ impl<T: Transport> Shared<T> {
         let results = results.unwrap_or_else(|error| vec![Err(error); jobs.len()]);
         // A failure may be much quicker or slower than the link.
         let answered_at = results.iter().any(Result::is_ok).then(Instant::now);
+        let finish = || {
+            let mut state = lock(&self.state);
+            state.queue.finish(receipt, answered_at);
+            self.dispatch(state);
+        };
+        // A next batch of a fair size leaves first, so that the server works while these answers
+        // are handed out. A small one waits for the callers who get them, who may call again.
+        let is_next_ready = 2 * lock(&self.state).queue.len() >= jobs.len();
+        if is_next_ready {
+            finish();
+        }
         for (answer, result) in answers.into_iter().zip(results) {
             // The caller may have gone.
             let _ = answer.send(result);
         }
-        if jobs.len() > 1 {
-            // The callers just answered may call again; let them, so that the next batch is fuller.
-            tokio::task::yield_now().await;
+        if !is_next_ready {
+            if jobs.len() > 1 {
+                tokio::task::yield_now().await;
+            }
+            finish();
         }
-        let mut state = lock(&self.state);
-        state.queue.finish(receipt, answered_at);
-        self.dispatch(state);
     }
 }
 

@@ -66,6 +66,7 @@ pub(super) struct Batch<C> {
 }
 
 /// What [`Queue::finish`] needs to know of a batch.
+#[derive(Clone, Copy)]
 pub(super) struct Receipt {
     sent: Instant,
     work: Duration,
@@ -89,7 +90,7 @@ impl<C: Abandon> Queue<C> {
         }
     }
 
-    fn len(&self) -> usize {
+    pub(super) fn len(&self) -> usize {
         self.lanes.iter().map(VecDeque::len).sum()
     }
 
