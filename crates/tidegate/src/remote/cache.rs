@@ -47,7 +47,7 @@ struct Known {
     last: LastRead,
     /// At most how much more the fallback's counter has in use than the store's.
     fallback_lead: u32,
-    /// When [`ReadingCache::recent`] last sent a call to the store.
+    /// When a call that memory could have answered was last sent to the store instead.
     refreshed_at: Micros,
 }
 
@@ -58,7 +58,6 @@ struct Watch {
     is_refusing: bool,
     /// The cost of the charges that are on their way, and that the store may admit.
     pending: u32,
-    refreshed_at: Micros,
     /// When the allowance of [`DOUBTS_AT_ONCE`] is whole again.
     doubts_repaid_at: Micros,
     /// The number of the counter's last correction.
@@ -75,23 +74,30 @@ pub(super) struct Flight<'a> {
     pending: SmallVec<[(u64, u32); 1]>,
 }
 
+impl Known {
+    /// Whether the caller should ask the store for a new reading. As one ages, one caller is told to.
+    fn take_refresh(&mut self, now: Micros) -> bool {
+        let is_due = now >= self.last.asked_at.max(self.refreshed_at) + REFRESH_AFTER;
+        if is_due {
+            self.refreshed_at = now;
+        }
+        is_due
+    }
+}
+
 impl Watch {
     fn is_flooded(&self, now: Micros) -> bool {
         self.is_refusing && now < self.last_event_at + FLOOD_ENDS_AFTER
     }
 
-    /// Whether a call that will be refused should go to the store all the same.
-    fn should_ask(&mut self, read_at: Micros, is_in_doubt: bool, now: Micros) -> bool {
-        self.last_event_at = now;
+    /// Whether the allowance of [`DOUBTS_AT_ONCE`] has room for one more call, which this uses.
+    fn take_doubt(&mut self, now: Micros) -> bool {
         let repaid_at = self.doubts_repaid_at.max(now) + IN_DOUBT_AFTER;
-        if now >= read_at.max(self.refreshed_at) + REFRESH_AFTER {
-            self.refreshed_at = now;
-        } else if is_in_doubt && repaid_at <= now + DOUBTS_AT_ONCE * IN_DOUBT_AFTER {
+        let has_room = repaid_at <= now + DOUBTS_AT_ONCE * IN_DOUBT_AFTER;
+        if has_room {
             self.doubts_repaid_at = repaid_at;
-        } else {
-            return false;
         }
-        true
+        has_room
     }
 }
 
@@ -115,11 +121,11 @@ impl ReadingCache {
     /// gets `None` and asks the store, while the others go on with it.
     pub(super) fn recent(&self, id: u64, ask: &Ask, now: Micros) -> Option<Reading> {
         let mut shard = self.shard(id);
-        let Known { last, refreshed_at, .. } = shard.known.get_mut(&id)?;
-        if now >= last.asked_at.max(*refreshed_at) + REFRESH_AFTER {
-            *refreshed_at = now;
+        let known = shard.known.get_mut(&id)?;
+        if known.take_refresh(now) {
             return None;
         }
+        let last = &known.last;
         let is_recent = (last.asked_at..last.asked_at + IN_DOUBT_AFTER).contains(&now);
         is_recent.then(|| last.forecast(ask, 0, now).reading)
     }
@@ -169,8 +175,8 @@ impl Flight<'_> {
             return false;
         }
 
-        // The flooded counter that refuses with the longest wait: that wait, its id, when it was read.
-        let mut refuser: Option<(Micros, u64, Micros)> = None;
+        // The flooded counter that refuses with the longest wait: that wait, and its id.
+        let mut refuser: Option<(Micros, u64)> = None;
         let (mut will_pass, mut is_in_doubt) = (true, false);
         for (demand, &id) in demands.iter_mut().zip(ids) {
             let (ask, shard) = (&demand.ask, cache.shard(id));
@@ -188,7 +194,7 @@ impl Flight<'_> {
             }
             if !reading.ok && watch.is_some_and(|watch| watch.is_flooded(now)) {
                 let wait = reading.outcome(&ask.quota, ask.cost).wait_micros();
-                refuser = refuser.max(Some((wait, id, last.asked_at)));
+                refuser = refuser.max(Some((wait, id)));
             }
             will_pass &= reading.ok;
             is_in_doubt |= !is_exact || now >= last.asked_at + IN_DOUBT_AFTER;
@@ -205,10 +211,8 @@ impl Flight<'_> {
                 self.pending.push((id, cost));
             }
         }
-        let is_recalled = refuser.is_some_and(|(_, id, read_at)| {
-            let mut shard = cache.shard(id);
-            shard.watched.get_mut(&id).is_some_and(|it| !it.should_ask(read_at, is_in_doubt, now))
-        });
+        let is_recalled =
+            refuser.is_some_and(|(_, id)| !cache.shard(id).should_ask(id, is_in_doubt, now));
         if is_recalled {
             demands.iter_mut().for_each(|demand| demand.source = Source::Remembered);
         }
@@ -280,6 +284,16 @@ impl Shard {
             true => Some(self.watched.entry(id).or_default()),
             false => self.watched.get_mut(&id),
         }
+    }
+
+    /// Whether a call that the counter will refuse should go to the store all the same.
+    fn should_ask(&mut self, id: u64, is_in_doubt: bool, now: Micros) -> bool {
+        let (Some(known), Some(watch)) = (self.known.get_mut(&id), self.watched.get_mut(&id))
+        else {
+            return true;
+        };
+        watch.last_event_at = now;
+        known.take_refresh(now) || (is_in_doubt && watch.take_doubt(now))
     }
 
     fn remember(&mut self, id: u64, last: LastRead, now: Micros) {
