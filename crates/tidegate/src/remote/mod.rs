@@ -45,10 +45,12 @@ impl Remote {
         rules: &[ActiveRule],
         demands: &mut [Demand],
     ) -> Result<(), Failure> {
+        let ids: SmallVec<[u64; 4]> =
+            demands.iter().map(|demand| rules[demand.rule].counter_id(demand)).collect();
         if self.spares.is_empty() || matches!(op, Op::Settle { .. }) {
-            return self.ask(op, rules, demands).await;
+            return self.ask(op, rules, &ids, demands).await;
         }
-        Box::pin(self.run_with_spares(op, rules, demands)).await
+        Box::pin(self.run_with_spares(op, rules, &ids, demands)).await
     }
 
     /// Answers a peek from the store's recent readings, and says whether it could. Permits are left
@@ -81,16 +83,15 @@ impl Remote {
         let store_time = self.cache.store_time(id, now).unwrap_or(Micros::MAX);
         let left = spares::usable_until(charge).saturating_sub(store_time);
         if left > 0 {
-            self.keep(
-                id,
-                Spare { rules: rules.clone(), charge: charge.clone(), expires_at: now + left },
-            );
+            let (rules, charge) = (rules.clone(), charge.clone());
+            self.keep(Spare { id, rules, charge, expires_at: now + left });
         }
         left > 0
     }
 
-    fn keep(&self, id: u64, spare: Spare) {
-        if self.spares.add(id, spare) {
+    fn keep(&self, spare: Spare) {
+        let id = spare.id;
+        if self.spares.add(spare) {
             let remote = self.clone();
             runtime::spawn(async move {
                 loop {
@@ -107,9 +108,9 @@ impl Remote {
 
     /// A refund that fails has been logged, and leaves the charge.
     async fn refund(&self, spares: Vec<Spare>) {
-        let refund = async |Spare { rules, charge, .. }| {
+        let refund = async |Spare { id, rules, charge, .. }| {
             let (op, refund) = refund_of(&charge);
-            self.ask(op, &rules, &mut [refund]).await
+            self.ask(op, &rules, &[id], &mut [refund]).await
         };
         join_all(spares.into_iter().map(refund)).await;
     }
@@ -119,45 +120,46 @@ impl Remote {
         &self,
         op: Op,
         rules: &[ActiveRule],
+        ids: &[u64],
         demands: &mut [Demand],
     ) -> Result<(), Failure> {
         let (now, mut unusable) = (self.store.time.now(), Vec::new());
         let (mut taken, mut places, mut rest) = (Vec::new(), Vec::new(), Vec::new());
-        for (place, demand) in demands.iter_mut().enumerate() {
-            let id = rules[demand.rule].counter_id(demand);
+        for (place, (demand, &id)) in demands.iter_mut().zip(ids).enumerate() {
             let charge = (op == Op::Charge).then_some(&demand.ask);
             if let Some(spare) = self.spares.take(id, charge, now, &mut unusable) {
                 (demand.reading, demand.source) = (spare.charge.reading, Source::Store);
-                taken.push((id, spare));
+                taken.push(spare);
             } else {
                 places.push(place);
                 rest.push(demand.clone());
             }
         }
         // The refunds are sent first, so that the call finds their quota back.
-        let ask =
-            async { if rest.is_empty() { Ok(()) } else { self.ask(op, rules, &mut rest).await } };
+        let ids = Vec::from_iter(places.iter().map(|&place| ids[place]));
+        let ask = async {
+            if rest.is_empty() { Ok(()) } else { self.ask(op, rules, &ids, &mut rest).await }
+        };
         let ((), ran) = join(self.refund(unusable), ask).await;
         if ran.is_err() || !rest.iter().all(Demand::admits) {
-            taken.into_iter().for_each(|(id, spare)| self.keep(id, spare));
+            taken.into_iter().for_each(|spare| self.keep(spare));
         }
         places.into_iter().zip(rest).for_each(|(place, demand)| demands[place] = demand);
         ran
     }
 
-    /// Answers from memory, the store or the fallback.
+    /// Answers the demands, whose counters are `ids`, from memory, the store or the fallback.
     async fn ask(
         &self,
         op: Op,
         rules: &[ActiveRule],
+        ids: &[u64],
         demands: &mut [Demand],
     ) -> Result<(), Failure> {
-        let ids: SmallVec<[u64; 4]> =
-            demands.iter().map(|demand| rules[demand.rule].counter_id(demand)).collect();
         let (cache, time) = (&*self.cache, &self.store.time);
         let fallback = Fallback { rules, cache, time };
         let asked_at = time.now();
-        let mut flight = cache.flight(&ids, asked_at);
+        let mut flight = cache.flight(ids, asked_at);
         if op == Op::Charge
             && flight.recall(demands, |demand, id| fallback.holds(demand, id, asked_at))
         {
@@ -173,7 +175,7 @@ impl Remote {
             Err(error) => {
                 flight.failed(op, time.now());
                 return match op {
-                    Op::Charge | Op::Peek => fallback.decide(op, error, &ids, demands),
+                    Op::Charge | Op::Peek => fallback.decide(op, error, ids, demands),
                     _ => Err((demands[0].rule, error.into())),
                 };
             }

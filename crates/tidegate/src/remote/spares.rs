@@ -40,6 +40,8 @@ struct Pile {
 }
 
 pub(super) struct Spare {
+    /// The counter that was charged.
+    pub(super) id: u64,
     pub(super) rules: Arc<[ActiveRule]>,
     pub(super) charge: Demand,
     /// On the limiter's clock.
@@ -72,10 +74,10 @@ impl Spares {
 
     /// Adds a spare, and says whether its counter is new here. The caller must then call
     /// [`Spares::take_idle`] in each [`IDLE`], for as long as that says so.
-    pub(super) fn add(&self, id: u64, spare: Spare) -> bool {
+    pub(super) fn add(&self, spare: Spare) -> bool {
         let mut piles = lock(&self.by_counter);
         let before = piles.len();
-        let pile = piles.entry(id).or_default();
+        let pile = piles.entry(spare.id).or_default();
         pile.spares.push(spare);
         pile.has_grown = true;
         self.counters.store(piles.len(), Relaxed);
