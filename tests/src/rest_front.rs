@@ -30,8 +30,22 @@ pub const TOKEN: &str = "front-secret-token";
 pub const READ_ONLY_TOKEN: &str = "front-read-only-token";
 
 const KEY_LOCKING: &str = "#!lua flags=allow-key-locking";
-/// Stands in for that line, which Redis rejects, and hides the libraries that Upstash does not document.
-const PRELUDE: &str = "local struct, bit, cjson, cmsgpack;";
+/// Stands in for that line, which Redis rejects. It refuses keys that the run did not declare, and
+/// hides the libraries that Upstash does not document.
+const PRELUDE: &str = "local struct, bit, cjson, cmsgpack
+    local declared = {}
+    for _, key in ipairs(KEYS) do declared[key] = true end
+    local function only_declared(call)
+      return function(name, ...)
+        local command = name:upper()
+        for _, word in ipairs({ ... }) do
+          if not declared[word] then error('Dynamic keys are not allowed in Lua scripts') end
+          if command ~= 'MGET' and command ~= 'DEL' then break end
+        end
+        return call(name, ...)
+      end
+    end
+    local redis = { call = only_declared(redis.call), pcall = only_declared(redis.pcall) }";
 
 /// The front and its Redis.
 #[derive(Debug)]

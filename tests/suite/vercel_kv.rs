@@ -82,6 +82,24 @@ fn upstashs_own_clients_work_with_the_front() {
 
 #[tokio::test]
 #[ignore = "needs redis-server: run tests/run.sh"]
+async fn the_front_refuses_keys_that_a_locking_script_did_not_declare() {
+    let (front, client) =
+        (RestFront::start(), reqwest::Client::builder().no_proxy().build().unwrap());
+    for (command, is_refused) in [
+        ("call('set', 'a', 'b')", false),
+        ("call('SET', 'b', 'a')", true),
+        ("pcall('MGET', 'a', 'b')", true),
+    ] {
+        let script = format!("#!lua flags=allow-key-locking\nreturn redis.{command}");
+        let body = serde_json::json!(["EVAL", script, 1, "a"]).to_string();
+        let reply = client.post(&front.url).bearer_auth(TOKEN).body(body).send().await.unwrap();
+        assert_eq!(reply.status() == StatusCode::BAD_REQUEST, is_refused, "{command}");
+        assert_eq!(reply.text().await.unwrap().contains("Dynamic keys"), is_refused);
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server: run tests/run.sh"]
 async fn a_decision_is_one_request_and_four_commands_and_a_batch_shares_three() {
     let front = RestFront::start();
     let cost = async |work: &mut (dyn Future<Output = u32> + Unpin)| {
