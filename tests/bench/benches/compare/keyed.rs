@@ -238,7 +238,7 @@ fn short_logs(table: &Table<'_>, options: &Options) {
 }
 
 /// A round that takes each key of new limiters from `hits.start` hits to `hits.end`, in random order.
-fn filling<Check: Fn(IpAddr) -> bool>(
+pub(crate) fn filling<Check: Fn(IpAddr) -> bool>(
     options: &Options,
     hits: Range<u32>,
     new_limiter: impl Fn() -> Check,

@@ -5,14 +5,14 @@ use std::{hint::black_box, net::SocketAddr, num::NonZeroU32, time::Duration};
 use axum::{Router, body::Body, extract::ConnectInfo, routing::get};
 use axum_governor::extractor::{PeerIp, SmartIp};
 use http::{HeaderValue, Request, StatusCode};
-use tidegate::{Algorithm, HeaderStyle, KeyBy, RateLimitLayer, Rule, Rules, RulesBuilder};
+use tidegate::{HeaderStyle, KeyBy, RateLimitLayer, Rule, Rules, RulesBuilder};
 use tower::Service;
 use tower_governor::governor::GovernorConfigBuilder;
 
 use crate::{
     Options,
-    keyed::TARGETED,
-    measure::{Load, address, at_once, median},
+    keyed::{TARGETED, filling},
+    measure::{Load, address, at_once, median, medians},
     report::{Row, Table, figure},
 };
 
@@ -24,7 +24,7 @@ pub(crate) fn bare() -> Router {
     Router::new().route("/api/users/{id}", get(async || "hello"))
 }
 
-fn finished(router: Router) -> Router {
+pub(crate) fn finished(router: Router) -> Router {
     // Turns handlers into routes now, as serving does, rather than for each request.
     router.with_state(())
 }
@@ -180,14 +180,25 @@ pub(crate) fn run(options: &Options) {
 
 fn untuned(table: &Table<'_>, bench: &Bench<'_>) {
     let (plenty, peer) = (|| Rule::new(PLENTY, "1h"), "tower_governor, 2 headers");
-    table.rows("sliding-log: added to a request", |row| {
-        bench.versus(
-            row,
-            ours(one_rule(Rule::of(Algorithm::SlidingLog, 10_000, "1ms"))),
-            peer,
-            tower_governor(PLENTY),
-            None,
+    table.rows("a limit of 20, on the sliding log: added to a request", |row| {
+        let half_full = |router: fn() -> Router| {
+            filling(&Options { checks: bench.load.checks, ..bench.options.clone() }, 5..15, move || {
+                let router = router();
+                move |peer| {
+                    black_box(at_once(router.clone().call(request(peer))).unwrap()).status()
+                        == StatusCode::OK
+                }
+            })
+        };
+        let [base, ours, theirs] = medians(
+            bench.options,
+            [
+                &mut half_full(|| finished(bare())),
+                &mut half_full(|| ours(one_rule(Rule::new(20, "1h")))),
+                &mut half_full(|| tower_governor(20)),
+            ],
         );
+        row.versus("ns", ours - base, peer, theirs - base, None);
     });
     let Options { threads, large, .. } = *bench.options;
     for (name, load) in [

@@ -1,6 +1,7 @@
 //! Tidegate beside its peers, on equal work in one run. docs/benchmarks.md explains each row.
 
 mod distance;
+mod features;
 mod heap;
 mod keyed;
 mod kinds;
@@ -65,6 +66,7 @@ enum Section {
     Layer,
     Kinds,
     Reloads,
+    Features,
     Socket,
     Redis,
     Distance,
@@ -86,6 +88,7 @@ fn main() {
                 Section::Layer => layer::run(&options),
                 Section::Kinds => kinds::run(&options),
                 Section::Reloads => reloads::run(&options),
+                Section::Features => features::run(&options),
                 Section::Socket => socket::run(&options),
                 Section::Redis => redis::run(&options),
                 Section::Distance => distance::run(&options),
