@@ -62,19 +62,19 @@ impl GlobalLimiter {
     /// Charges 1 if it fits.
     #[inline(always)]
     pub fn check(&self) -> Outcome {
-        in_wall_time(self.charge(1))
+        self.charge(1)
     }
 
     /// Charges `cost` if all of it fits. A cost above the capacity is an error.
     #[inline(always)]
     pub fn check_n(&self, cost: u32) -> Result<Outcome, CheckError> {
         self.quota.check_cost(cost)?;
-        Ok(in_wall_time(self.charge(cost)))
+        Ok(self.charge(cost))
     }
 
     /// Says whether 1 would pass, and charges nothing.
     pub fn peek(&self) -> Outcome {
-        in_wall_time(self.apply(Op::Peek, Ask::new(self.quota, 1)).outcome(&self.quota, 1))
+        self.outcome(self.apply(Op::Peek, Ask::new(self.quota, 1)), 1)
     }
 
     /// Forgets what is in use, and says whether there was anything.
@@ -97,7 +97,8 @@ impl GlobalLimiter {
     #[inline(always)]
     fn charge(&self, cost: u32) -> Outcome {
         if cost == 0 || self.quota.algorithm() == Algorithm::SlidingLog {
-            return self.apply(Op::Charge, Ask::new(self.quota, cost)).outcome(&self.quota, cost);
+            std::hint::cold_path();
+            return self.outcome(self.apply(Op::Charge, Ask::new(self.quota, cost)), cost);
         }
         let mut now = self.time.now();
         let mut seen = self.counter.0.load(Ordering::Acquire);
@@ -105,21 +106,26 @@ impl GlobalLimiter {
         loop {
             let Some(charged) = unpack(seen).try_charge(&self.quota, cost, now) else {
                 if is_fresh {
-                    return Reading::of_counter(unpack(seen), false, now)
-                        .outcome(&self.quota, cost);
+                    return self.outcome(Reading::of_counter(unpack(seen), false, now), cost);
                 }
                 // Another thread may have charged at a later time than the one read here.
                 (now, is_fresh) = (self.time.now(), true);
                 continue;
             };
             match self.swap(seen, charged) {
-                Ok(_) => return Reading::of_counter(charged, true, now).outcome(&self.quota, cost),
+                Ok(_) => return self.outcome(Reading::of_counter(charged, true, now), cost),
                 Err(_) => {
                     back_off();
                     (seen, is_fresh) = (self.counter.0.load(Ordering::Acquire), false);
                 }
             }
         }
+    }
+
+    /// Inlined at each exit, where the compiler drops what the caller does not read.
+    #[inline(always)]
+    fn outcome(&self, reading: Reading, cost: u32) -> Outcome {
+        in_wall_time(reading.outcome(&self.quota, cost))
     }
 
     #[inline(always)]

@@ -137,8 +137,11 @@ fn add_merged_headers<B>(
         let refund = refunded.iter().find(|receipt| receipt.0.demands[0].rule == demand.rule);
         refund.map_or_else(|| admission.decision_of(demand), Receipt::decision)
     });
-    // An enclosing layer's rule that may yet be refunded is left to that layer.
-    let outer = context.chain().skip(1).flat_map(|outer| outer.admission.decisions());
+    // Another limiter's enclosing layer may not write these headers. Its rule that may yet be
+    // refunded is left to it all the same.
+    let others =
+        context.chain().filter(|it| !it.admission.snapshot.is_same_limiter(&admission.snapshot));
+    let outer = others.flat_map(|outer| outer.admission.decisions());
     let outer =
         outer.filter(|it| !HttpRules::of(&it.snapshot).rules[it.standing.rule].has_refunds());
     let is_final = inner.as_ref().is_some_and(|inner| inner.is_final);

@@ -2,6 +2,7 @@
 
 mod admission;
 mod all;
+mod check;
 mod choice;
 mod decide;
 mod decision;
@@ -16,13 +17,14 @@ mod reload;
 mod snapshot;
 mod waiting;
 
-use std::{fmt, slice, sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 pub(crate) use admission::{Admission, Demands};
 pub use all::All;
+use check::{Check, check};
 pub(crate) use choice::{Claims, choose_quota};
 pub(crate) use decide::Origin;
-use decide::{RefusalHook, decide, decide_now};
+use decide::RefusalHook;
 pub(crate) use decision::whole_seconds;
 pub use decision::{Admitted, Decision};
 pub(crate) use error::admitted;
@@ -39,7 +41,7 @@ use tidegate_core::{ConfigError, Op, Quota, ToKey};
 use tidegate_memory::{Clock, MemoryStore, TimeSource};
 use tidegate_store::Store;
 
-use crate::{demand::Demand, remote::Remote};
+use crate::remote::Remote;
 
 /// Rules and their counters. Clones share the counters and are cheap.
 ///
@@ -132,28 +134,11 @@ impl Limiter {
     /// Charges `cost` if all of it fits. A cost above the capacity is an error.
     #[inline]
     pub async fn check_n(&self, rule: &str, key: impl ToKey, cost: u32) -> Result<Decision, Error> {
-        // Not through a `Query`, since building one costs as much as the check. The block keeps a
-        // check in memory out of the future's state.
-        let remote = {
-            // The key comes first, so that writing it is over by the time that it is hashed.
-            let mut demand = Demand::BLANK;
-            key.append_to(&mut demand.key);
-            let snapshot = self.snapshot();
-            let rule = snapshot.find(rule).ok_or_else(|| Error::unknown_rule(rule))?;
-            snapshot.rules[rule].fill(&mut demand, rule, cost);
-            choose_quota(&snapshot, &mut demand, &Claims::NONE);
-            holding::refuse_permits(&snapshot, &demand)?;
-            if snapshot.backend.remote.is_none() {
-                decide_now(&snapshot, &Op::Charge, slice::from_mut(&mut demand), &Origin::DIRECT)?;
-                return Ok(Decision { snapshot, standing: demand.standing() });
-            }
-            Box::pin(async move {
-                decide(&snapshot, Op::Charge, slice::from_mut(&mut demand), &Origin::DIRECT)
-                    .await?;
-                Ok(Decision { snapshot, standing: demand.standing() })
-            })
+        let pending = match check(&self.0.current, &Op::Charge, rule, key, cost, &Claims::NONE)? {
+            Check::Decided(decision) => return Ok(decision),
+            Check::Pending(pending) => pending,
         };
-        remote.await
+        pending.await
     }
 
     /// Says whether 1 would pass. It charges and stores nothing.

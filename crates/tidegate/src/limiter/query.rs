@@ -6,7 +6,8 @@ use tidegate_core::{Key, Op, Quota, ToKey};
 
 use super::{
     admission::Admission,
-    choice::{Claims, choose_quota},
+    check::{Check, check, fill},
+    choice::Claims,
     decide::Origin,
     decision::{Admitted, Decision},
     error::{Error, admitted},
@@ -79,17 +80,17 @@ impl<'a> Query<'a> {
 
     /// Charges the cost if all of it fits. A refusal is an `Ok`.
     pub async fn check(self) -> Result<Decision, Error> {
-        self.admission()?.without_permits()?.check(Op::Charge, &Origin::DIRECT).await
+        self.run(&Op::Charge).await
     }
 
     /// Says whether the cost would pass. It charges and stores nothing.
     pub async fn peek(self) -> Result<Decision, Error> {
-        self.admission()?.check(Op::Peek, &Origin::DIRECT).await
+        self.run(&Op::Peek).await
     }
 
     /// Charges the cost. A refusal is the `Err`.
     pub async fn limit(self) -> Result<Admitted, Error> {
-        admitted(self.check().await?)
+        admitted(self.run(&Op::Charge).await?)
     }
 
     /// [`Query::limit`], for a charge that may be refunded or settled later.
@@ -123,7 +124,7 @@ impl<'a> Query<'a> {
     /// nothing. A wait follows a reload. On WebAssembly, waiters pass in no set order.
     pub async fn wait(self) -> Result<Admitted, Error> {
         let admission = || self.admission()?.without_permits();
-        admitted(waiting::wait(admission, self.longest_wait).await?.decision())
+        admitted(waiting::wait(admission, self.longest_wait).await?)
     }
 
     /// Forgets the key and lifts its penalty, and says whether there was anything.
@@ -146,20 +147,32 @@ impl<'a> Query<'a> {
         Ok(found)
     }
 
+    async fn run(&self, op: &Op) -> Result<Decision, Error> {
+        let pending =
+            match check(self.limiter, op, &self.rule, &self.key, self.cost, &self.claims())? {
+                Check::Decided(decision) => return Ok(decision),
+                Check::Pending(pending) => pending,
+            };
+        pending.await
+    }
+
+    fn claims(&self) -> Claims<'_> {
+        Claims { quota: self.quota, plan: self.plan.as_deref(), ..Claims::NONE }
+    }
+
     fn admission(&self) -> Result<Admission, Error> {
         let mut admission = Admission::new(self.limiter.load());
         self.add_to(&mut admission).map(|()| admission)
     }
 
-    pub(super) fn add_to(&self, admission: &mut Admission) -> Result<(), Error> {
-        let snapshot = &admission.snapshot;
-        let rule = snapshot.find(&self.rule).ok_or_else(|| Error::unknown_rule(&self.rule))?;
-        let mut demand =
-            Demand { key: self.key.clone(), ..snapshot.rules[rule].demand(rule, self.cost) };
-        let claims = Claims { quota: self.quota, plan: self.plan.as_deref(), ..Claims::NONE };
-        choose_quota(snapshot, &mut demand, &claims);
-        admission.demands.push(demand);
-        Ok(())
+    pub(super) fn add_to(
+        &self,
+        Admission { snapshot, demands }: &mut Admission,
+    ) -> Result<(), Error> {
+        demands.push(Demand::BLANK);
+        let demand = demands.last_mut().expect("it was just added");
+        self.key.append_to(&mut demand.key);
+        fill(demand, snapshot, &self.rule, self.cost, &self.claims())
     }
 }
 

@@ -7,13 +7,16 @@ use tidegate_memory::WaitLine;
 
 use super::{
     admission::Admission,
-    decide::{Origin, conclude},
+    decide::{Origin, conclude, decide_now},
+    decision::Decision,
     error::Error,
 };
 use crate::runtime;
 
 /// A waiter that finds the store's queue full asks again after this.
 const OVERLOAD_PAUSE: Micros = 50_000;
+
+const WAITER: Origin<'_> = Origin { is_waiting: true, ..Origin::DIRECT };
 
 /// Why a waiter left its line without passing.
 enum Exit {
@@ -33,13 +36,16 @@ impl From<CheckError> for Exit {
 pub(super) async fn wait(
     current: impl Fn() -> Result<Admission, Error>,
     longest: Option<Duration>,
-) -> Result<Admission, Error> {
+) -> Result<Decision, Error> {
     let current = || {
         let mut admission = current()?;
         admission.demands[0].ask.block_for = 0;
         Ok(admission)
     };
     let mut admission = current()?;
+    if passes_at_once(&mut admission)? {
+        return Ok(admission.decision());
+    }
     let backend = admission.snapshot.backend.clone();
     let (time, is_remote) = (&backend.time, !admission.is_local());
     let give_up_at = longest.map(|longest| time.now().saturating_add(micros(longest)));
@@ -48,13 +54,22 @@ pub(super) async fn wait(
         let line = WaitLine { id, ask: admission.demands[0].ask, longest, is_remote };
         let attempt = |op, ask: Ask| try_once(current(), id, op, ask.waited);
         match backend.waiters.wait(time, line, attempt).await {
-            Ok(passed) => return Ok(passed),
+            Ok(passed) => return Ok(passed.decision()),
             Err(Exit::Moved) => admission = current()?,
             Err(Exit::GaveUp(error)) => return Err(give_up(current()?, error)),
             Err(Exit::Failed(error)) => return Err(error),
         }
     }
-    admission.decide(Op::Charge, &Origin::DIRECT).await.map(|_| admission)
+    admission.check(Op::Charge, &Origin::DIRECT).await
+}
+
+/// In memory, a waiter with nobody ahead of it joins a line only if it is refused.
+fn passes_at_once(admission: &mut Admission) -> Result<bool, Error> {
+    let has_no_line = |id| !admission.snapshot.backend.waiters.has_line(id);
+    if !admission.is_local() || !line_of(admission).is_some_and(has_no_line) {
+        return Ok(false);
+    }
+    decide_now(&admission.snapshot, &Op::Charge, &mut admission.demands, &WAITER)
 }
 
 /// The line to stand in, or `None` if waiting would change nothing.
@@ -83,7 +98,7 @@ async fn try_once(
     }
     let can_be_abandoned = op == Op::Charge && !attempt.is_local();
     let deciding = async move {
-        let decided = attempt.decide(op, &Origin { is_waiting: true, ..Origin::DIRECT }).await;
+        let decided = attempt.decide(op, &WAITER).await;
         match decided.err() {
             None => {}
             Some(error) if is_overload(&error) => refuse_for(OVERLOAD_PAUSE, &mut attempt),

@@ -181,8 +181,9 @@ pub(crate) fn run(options: &Options) {
 fn untuned(table: &Table<'_>, bench: &Bench<'_>) {
     let (plenty, peer) = (|| Rule::new(PLENTY, "1h"), "tower_governor, 2 headers");
     table.rows("a limit of 20, on the sliding log: added to a request", |row| {
+        let options = Options { checks: bench.load.checks, ..bench.options.clone() };
         let half_full = |router: fn() -> Router| {
-            filling(&Options { checks: bench.load.checks, ..bench.options.clone() }, 5..15, move || {
+            filling(&options, 5..15, move || {
                 let router = router();
                 move |peer| {
                     black_box(at_once(router.clone().call(request(peer))).unwrap()).status()
