@@ -123,6 +123,10 @@ impl Quota {
     };
 
     /// `limit` in a window that slides: a sliding log up to a limit of 20, a sliding window above.
+    ///
+    /// # Errors
+    ///
+    /// The limit or the window is out of the range that [`Quota`] gives.
     pub fn new(limit: u32, window: impl IntoDuration) -> Result<Self, ConfigError> {
         if limit <= LARGEST_DEFAULT_LOG {
             Self::sliding_log(limit, window)
@@ -132,46 +136,83 @@ impl Quota {
     }
 
     /// [`Quota::new`] with a window of one second.
+    ///
+    /// # Errors
+    ///
+    /// The limit is 0.
     pub fn per_second(limit: u32) -> Result<Self, ConfigError> {
         Self::new(limit, Duration::from_secs(1))
     }
 
     /// [`Quota::new`] with a window of one minute.
+    ///
+    /// # Errors
+    ///
+    /// The limit is 0.
     pub fn per_minute(limit: u32) -> Result<Self, ConfigError> {
         Self::new(limit, Duration::from_secs(60))
     }
 
     /// [`Quota::new`] with a window of one hour.
+    ///
+    /// # Errors
+    ///
+    /// The limit is 0.
     pub fn per_hour(limit: u32) -> Result<Self, ConfigError> {
         Self::new(limit, Duration::from_secs(3_600))
     }
 
     /// `limit` in each window of the clock; see [`Algorithm::FixedWindow`].
+    ///
+    /// # Errors
+    ///
+    /// The limit or the window is out of the range that [`Quota`] gives.
     pub fn fixed_window(limit: u32, window: impl IntoDuration) -> Result<Self, ConfigError> {
         Self::of(Algorithm::FixedWindow, limit, window)
     }
 
     /// About `limit` in any window, from two counters; see [`Algorithm::SlidingWindow`].
+    ///
+    /// # Errors
+    ///
+    /// The limit or the window is out of the range that [`Quota`] gives.
     pub fn sliding_window(limit: u32, window: impl IntoDuration) -> Result<Self, ConfigError> {
         Self::of(Algorithm::SlidingWindow, limit, window)
     }
 
     /// At most `limit` in any window; see [`Algorithm::SlidingLog`].
+    ///
+    /// # Errors
+    ///
+    /// The limit or the window is out of the range that [`Quota`] gives.
     pub fn sliding_log(limit: u32, window: impl IntoDuration) -> Result<Self, ConfigError> {
         Self::of(Algorithm::SlidingLog, limit, window)
     }
 
     /// A bucket that holds `limit` and refills once a window; see [`Quota::capacity`].
+    ///
+    /// # Errors
+    ///
+    /// The limit or the window is out of the range that [`Quota`] gives.
     pub fn token_bucket(limit: u32, window: impl IntoDuration) -> Result<Self, ConfigError> {
         Self::of(Algorithm::TokenBucket, limit, window)
     }
 
     /// `limit` a window, evenly spaced; see [`Quota::burst`].
+    ///
+    /// # Errors
+    ///
+    /// The limit or the window is out of the range that [`Quota`] gives.
     pub fn gcra(limit: u32, window: impl IntoDuration) -> Result<Self, ConfigError> {
         Self::of(Algorithm::Gcra, limit, window)
     }
 
     /// A quota whose algorithm, one of [`Algorithm::ALL`], is chosen at run time.
+    ///
+    /// # Errors
+    ///
+    /// The limit or the window is out of the range that [`Quota`] gives, or the algorithm takes no
+    /// window.
     pub fn of(
         algorithm: Algorithm,
         limit: u32,
@@ -208,11 +249,19 @@ impl Quota {
     }
 
     /// Sets how much a token bucket holds. The default is its limit.
+    ///
+    /// # Errors
+    ///
+    /// This is no token bucket, or it would hold nothing or take over 10 years to fill.
     pub fn capacity(self, capacity: u32) -> Result<Self, ConfigError> {
         self.resized("capacity", Algorithm::TokenBucket, capacity.into())
     }
 
     /// Sets how many requests GCRA admits ahead of their turn. The default is 0.
+    ///
+    /// # Errors
+    ///
+    /// This is no GCRA, or the burst would take over 10 years to come back.
     pub fn burst(self, burst: u32) -> Result<Self, ConfigError> {
         self.resized("burst", Algorithm::Gcra, u64::from(burst) + 1)
     }
@@ -273,7 +322,11 @@ impl Quota {
         self.capacity
     }
 
-    /// Fails for a cost that no wait would let pass.
+    /// Checks that some wait would let `cost` pass.
+    ///
+    /// # Errors
+    ///
+    /// The cost is above the capacity.
     #[inline]
     pub fn check_cost(&self, cost: u32) -> Result<(), CheckError> {
         if cost > self.capacity {

@@ -191,7 +191,11 @@ impl Record {
         std::iter::once(FORMAT_VERSION).chain(words).collect()
     }
 
-    /// Reads what [`Record::to_bytes`] wrote. Anything else is a [`StoreErrorKind::Key`] error.
+    /// Reads what [`Record::to_bytes`] wrote.
+    ///
+    /// # Errors
+    ///
+    /// Any other bytes are a [`StoreErrorKind::Key`] error.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, StoreError> {
         Self::decode(bytes).ok_or_else(|| {
             StoreError::new(StoreErrorKind::Key, "the stored value is not a Tidegate record")

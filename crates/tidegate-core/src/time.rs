@@ -21,7 +21,11 @@ pub fn micros(duration: Duration) -> Micros {
 
 /// A span of time: a [`Duration`], or text such as `"90s"`, `"15 min"`, `"1h 30m"` or `"1 day"`.
 pub trait IntoDuration {
-    /// The span, or why the text does not name one.
+    /// The span.
+    ///
+    /// # Errors
+    ///
+    /// Why the text names no span.
     fn into_duration(self) -> Result<Duration, String>;
 }
 
@@ -72,7 +76,11 @@ impl IntoDuration for String {
 }
 
 /// Reads a span of 1 ms to 366 days, rounded up to a whole microsecond: a longer window or
-/// penalty is the stricter one. An error names `field`.
+/// penalty is the stricter one.
+///
+/// # Errors
+///
+/// The span is out of that range, or is text that names none. The error names `field`.
 pub fn parse_window(field: &'static str, span: impl IntoDuration) -> Result<Micros, ConfigError> {
     let span = span.into_duration().map_err(|reason| ConfigError::new(field, reason))?;
     let rounded = micros(span.saturating_add(Duration::from_nanos(999)));

@@ -65,7 +65,11 @@ impl GlobalLimiter {
         self.charge(1)
     }
 
-    /// Charges `cost` if all of it fits. A cost above the capacity is an error.
+    /// Charges `cost` if all of it fits.
+    ///
+    /// # Errors
+    ///
+    /// The cost is above the capacity.
     #[inline(always)]
     pub fn check_n(&self, cost: u32) -> Result<Outcome, CheckError> {
         self.quota.check_cost(cost)?;

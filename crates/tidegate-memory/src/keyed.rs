@@ -49,8 +49,11 @@ impl<K: Hash + Eq> KeyedLimiter<K> {
         KeyedLimiterBuilder { quota: quota.without_permits(), bounds, time, key: PhantomData }
     }
 
-    /// Charges 1 if it fits. A refusal is an `Ok`; the only error is a full table that is set to
-    /// [`WhenFull::Refuse`].
+    /// Charges 1 if it fits. A refusal is an `Ok`.
+    ///
+    /// # Errors
+    ///
+    /// The key is new, and the table is full and set to [`WhenFull::Refuse`].
     #[inline(always)]
     pub fn check<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Result<Outcome, CheckError>
     where
@@ -59,7 +62,11 @@ impl<K: Hash + Eq> KeyedLimiter<K> {
         self.keys.charge(self.keys.table.id_of(key), 1)
     }
 
-    /// Charges `cost` if all of it fits. A cost above the capacity is an error.
+    /// Charges `cost` if all of it fits.
+    ///
+    /// # Errors
+    ///
+    /// The cost is above the capacity, or as for [`KeyedLimiter::check`].
     #[inline(always)]
     pub fn check_n<Q: Hash + Eq + ?Sized>(&self, key: &Q, cost: u32) -> Result<Outcome, CheckError>
     where

@@ -61,6 +61,11 @@ impl<'a> Wait<'a> {
     }
 
     /// Blocks this thread for the wait.
+    ///
+    /// # Errors
+    ///
+    /// The cost is above the capacity, the wait would be longer than [`Wait::at_most`] allows, or a
+    /// full table refuses the key.
     #[cfg(not(all(target_arch = "wasm32", target_os = "unknown")))]
     pub fn blocking(self) -> Result<Waited, CheckError> {
         pollster::block_on(self)

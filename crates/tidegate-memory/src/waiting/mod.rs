@@ -42,6 +42,10 @@ pub struct WaitLine {
 impl Waiters {
     /// Waits until `attempt` admits the ask, and returns what that attempt gave beside its reading.
     /// An attempt also says which quota it judged by, since limits can change during a wait.
+    ///
+    /// # Errors
+    ///
+    /// The cost is above the capacity, the wait would be too long, or an attempt failed.
     pub async fn wait<T, E: From<CheckError>, Tried>(
         &self,
         time: &TimeSource,

@@ -30,7 +30,8 @@ const OTHER_PROXY_HEADERS: [&str; 3] = ["x-forwarded-proto", "x-forwarded-host",
 
 /// The client's address as the layer found it, through trusted proxies.
 ///
-/// It is an Axum extractor. Key, plan, cost and exemption closures find it in the extensions:
+/// With the feature `axum` it is an extractor. Key, plan, cost and exemption closures find it in
+/// the extensions:
 ///
 /// ```
 /// use tidegate::{ClientIp, Rule};

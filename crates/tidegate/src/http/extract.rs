@@ -83,7 +83,18 @@ impl<S: Sync> FromRequestParts<S> for ClientIp {
 
 /// Extracts the receipts of what the layers charged, to refund or settle after the work.
 ///
-/// A receipt that the handler takes is not refunded by response.
+/// A receipt that the handler takes is not refunded by response. This needs the feature `axum`.
+///
+/// ```
+/// use tidegate::{Error, Receipts};
+///
+/// async fn complete(receipts: Receipts) -> Result<&'static str, Error> {
+///     if let Some(receipt) = receipts.take("tokens") {
+///         receipt.settle(120).await?; // what the work really cost
+///     }
+///     Ok("done")
+/// }
+/// ```
 pub struct Receipts(Arc<Context>);
 
 impl Receipts {
@@ -122,6 +133,7 @@ impl<S: Sync> FromRequestParts<S> for Permit {
 }
 
 /// Extracts a way to check a named rule inside a handler. `?` gives the layer's own 429.
+/// This needs the feature `axum`.
 ///
 /// ```
 /// use tidegate::{Error, Guard};

@@ -30,7 +30,8 @@ impl RateLimitLayer {
     /// this layer's key and the caller's plan. It spends nothing and is never cached. Any rule but
     /// those in `rules` is a 404.
     ///
-    /// Add it after `.layer(…)`, so that a client with no quota left can still ask.
+    /// Add it after `.layer(…)`, so that a client with no quota left can still ask. This needs the
+    /// feature `axum`.
     ///
     /// ```
     /// # use axum::{Router, routing::post};

@@ -35,22 +35,38 @@ impl All {
     }
 
     /// Charges every cost if all of them fit, and gives the tightest decision. A refusal is an `Ok`.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`All`].
     pub async fn check(self) -> Result<Decision, Error> {
         self.0?.without_permits()?.check(Op::Charge, &Origin::DIRECT).await
     }
 
-    /// Charges every cost. A refusal is the `Err`, and charges none.
+    /// Charges every cost, or none if one is refused.
+    ///
+    /// # Errors
+    ///
+    /// A refusal, and those of [`All`].
     pub async fn limit(self) -> Result<Admitted, Error> {
         admitted(self.check().await?)
     }
 
     /// [`All::limit`], with a receipt for each query, in their order.
+    ///
+    /// # Errors
+    ///
+    /// A refusal, and those of [`All`].
     pub async fn reserve(self) -> Result<Vec<Receipt>, Error> {
         Ok(Self(self.0?.without_permits()).hold().await?.1)
     }
 
     /// [`All::reserve`], with one permit for all the queries on requests in flight; see
     /// [`Query::hold`]. The receipts of those queries correct nothing.
+    ///
+    /// # Errors
+    ///
+    /// A refusal, and those of [`All`].
     pub async fn hold(self) -> Result<(Permit, Vec<Receipt>), Error> {
         let mut admission = self.0?;
         Ok((admission.admit(&Origin::DIRECT).await?, admission.receipts()))

@@ -21,6 +21,19 @@ use crate::{
 ///
 /// It serializes as `{allowed, limit, remaining, reset, retryAfter}`, with `reset` in epoch
 /// milliseconds and `retryAfter` in seconds or null, both rounded up.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), tidegate::Error> {
+/// # use tidegate::{Limiter, Rule, Rules};
+/// let limiter = Limiter::new(Rules::builder().rule("api", Rule::new(1, "1m")).build()?);
+/// assert!(limiter.check("api", "user-7").await?.is_allowed());
+///
+/// let refusal = limiter.check("api", "user-7").await?;
+/// assert_eq!((refusal.rule(), refusal.remaining()), ("api", 0));
+/// assert_eq!(refusal.headers()["retry-after"], "60");
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 #[must_use = "a refusal is an `Ok` too; look at `is_allowed()`, or call `limit` in place of `check`"]
 pub struct Decision {

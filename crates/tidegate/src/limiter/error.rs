@@ -11,6 +11,17 @@ use super::{
 use crate::{cause::Cause, demand::Failure, policy::Policy};
 
 /// Why a request did not pass. In an Axum handler, `?` turns it into the layer's own response.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), tidegate::Error> {
+/// # use tidegate::{ErrorKind, Limiter, Rule, Rules};
+/// let limiter = Limiter::new(Rules::builder().rule("api", Rule::new(0, "1m")).build()?);
+/// let error = limiter.limit("api", "user-7").await.unwrap_err();
+/// assert_eq!((error.kind(), error.rule()), (ErrorKind::Limited, Some("api")));
+/// assert_eq!(error.to_response().status(), 429);
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Error(pub(crate) Box<Details>);
 

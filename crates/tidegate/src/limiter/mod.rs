@@ -64,10 +64,6 @@ use crate::remote::Remote;
 /// | Bring a quota, bound a wait or get a receipt | [`query`](Self::query) |
 /// | Hold a permit while the work runs | [`Query::hold`] |
 /// | Charge several rules or none | [`all`](Self::all) |
-///
-/// # Errors
-///
-/// Each call can fail as a [`Query`] can.
 #[derive(Clone)]
 pub struct Limiter(Arc<LiveRules>);
 
@@ -95,6 +91,10 @@ impl Limiter {
     }
 
     /// A rule's own quota in the rules in force, or `None` if its limit is 0.
+    ///
+    /// # Errors
+    ///
+    /// No rule has this name.
     pub fn quota(&self, rule: &str) -> Result<Option<Quota>, Error> {
         let snapshot = self.snapshot();
         let rule = snapshot.find(rule).ok_or_else(|| Error::unknown_rule(rule))?;
@@ -126,12 +126,20 @@ impl Limiter {
     }
 
     /// Charges 1 if it fits. A refusal is an `Ok`.
+    ///
+    /// # Errors
+    ///
+    /// Those of a [`Query`], such as an unknown rule.
     #[inline]
     pub async fn check(&self, rule: &str, key: impl ToKey) -> Result<Decision, Error> {
         self.check_n(rule, key, 1).await
     }
 
-    /// Charges `cost` if all of it fits. A cost above the capacity is an error.
+    /// Charges `cost` if all of it fits.
+    ///
+    /// # Errors
+    ///
+    /// Those of a [`Query`], such as a cost above the capacity.
     #[inline]
     pub async fn check_n(&self, rule: &str, key: impl ToKey, cost: u32) -> Result<Decision, Error> {
         let pending = match check(&self.0.current, &Op::Charge, rule, key, cost, &Claims::NONE)? {
@@ -142,26 +150,46 @@ impl Limiter {
     }
 
     /// Says whether 1 would pass. It charges and stores nothing.
+    ///
+    /// # Errors
+    ///
+    /// Those of a [`Query`], such as an unknown rule.
     pub async fn peek(&self, rule: &str, key: impl ToKey) -> Result<Decision, Error> {
         self.query(rule, key).peek().await
     }
 
     /// Charges 1. A refusal is the `Err`, so `?` in a handler gives the 429.
+    ///
+    /// # Errors
+    ///
+    /// A refusal, and those of a [`Query`].
     pub async fn limit(&self, rule: &str, key: impl ToKey) -> Result<Admitted, Error> {
         admitted(self.check(rule, key).await?)
     }
 
-    /// Waits until 1 passes, and charges it; see [`Query::wait`].
+    /// Waits until 1 passes, and charges it.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Query::wait`].
     pub async fn wait(&self, rule: &str, key: impl ToKey) -> Result<Admitted, Error> {
         self.query(rule, key).wait().await
     }
 
-    /// Waits until `cost` passes, and charges it; see [`Query::wait`].
+    /// Waits until `cost` passes, and charges it.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Query::wait`].
     pub async fn wait_n(&self, rule: &str, key: impl ToKey, cost: u32) -> Result<Admitted, Error> {
         self.query(rule, key).cost(cost).wait().await
     }
 
     /// Forgets the key and lifts its penalty, and says whether there was anything.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Query::reset`].
     pub async fn reset(&self, rule: &str, key: impl ToKey) -> Result<bool, Error> {
         self.query(rule, key).reset().await
     }
@@ -176,6 +204,15 @@ impl fmt::Debug for Limiter {
 }
 
 /// The store and clock of a [`Limiter`].
+///
+/// ```
+/// use tidegate::{Limiter, MemoryStore, Rule, Rules};
+///
+/// let rules = Rules::builder().rule("api", Rule::new(100, "1m")).build()?;
+/// let store = MemoryStore::new(); // or a `RedisStore`, to share counters between servers
+/// let limiter = Limiter::builder(rules).store(store.clone()).build();
+/// # Ok::<(), tidegate::ConfigError>(())
+/// ```
 #[must_use]
 pub struct LimiterBuilder {
     rules: RuleSet,

@@ -79,28 +79,44 @@ impl<'a> Query<'a> {
     }
 
     /// Charges the cost if all of it fits. A refusal is an `Ok`.
+    ///
+    /// # Errors
+    ///
+    /// Those of every [`Query`].
     pub async fn check(self) -> Result<Decision, Error> {
         self.run(&Op::Charge).await
     }
 
     /// Says whether the cost would pass. It charges and stores nothing.
+    ///
+    /// # Errors
+    ///
+    /// Those of every [`Query`].
     pub async fn peek(self) -> Result<Decision, Error> {
         self.run(&Op::Peek).await
     }
 
-    /// Charges the cost. A refusal is the `Err`.
+    /// Charges the cost.
+    ///
+    /// # Errors
+    ///
+    /// A refusal, and those of every [`Query`].
     pub async fn limit(self) -> Result<Admitted, Error> {
         admitted(self.run(&Op::Charge).await?)
     }
 
     /// [`Query::limit`], for a charge that may be refunded or settled later.
+    ///
+    /// # Errors
+    ///
+    /// A refusal, and those of every [`Query`].
     pub async fn reserve(self) -> Result<Receipt, Error> {
         let mut admission = self.admission()?.without_permits()?;
         admission.admit(&Origin::DIRECT).await.map(|_| Receipt(admission))
     }
 
-    /// Takes a permit of a rule on requests in flight, after a wait if the rule has a queue. A
-    /// refusal is the `Err`. Any other rule is charged as by [`Query::limit`].
+    /// Takes a permit of a rule on requests in flight, after a wait if the rule has a queue. Any
+    /// other rule is charged as by [`Query::limit`].
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread")]
@@ -113,6 +129,10 @@ impl<'a> Query<'a> {
     /// assert!(limiter.query("exports", "tenant-7").hold().await.is_ok());
     /// # Ok(()) }
     /// ```
+    ///
+    /// # Errors
+    ///
+    /// A refusal, and those of every [`Query`].
     pub async fn hold(self) -> Result<Permit, Error> {
         self.admission()?.admit(&Origin::DIRECT).await
     }
@@ -122,6 +142,11 @@ impl<'a> Query<'a> {
     /// In one process the waiters of a key pass in order, so a large cost is not overtaken. A cost
     /// that can never fit fails at once. A wait starts no penalty, and one that is dropped spends
     /// nothing. A wait follows a reload. On WebAssembly, waiters pass in no set order.
+    ///
+    /// # Errors
+    ///
+    /// The wait would be longer than [`Query::longest_wait`], the rule's limit is 0, or one of
+    /// every [`Query`].
     pub async fn wait(self) -> Result<Admitted, Error> {
         let admission = || self.admission()?.without_permits();
         admitted(waiting::wait(admission, self.longest_wait).await?)
@@ -132,6 +157,10 @@ impl<'a> Query<'a> {
     /// It reaches the counters of the rule's plans and overrides, of this query's quota, and of up
     /// to 16 other algorithms and windows that code has brought to the rule in this limiter. It frees
     /// no permit.
+    ///
+    /// # Errors
+    ///
+    /// No rule has this name, or the store failed.
     pub async fn reset(self) -> Result<bool, Error> {
         let Admission { snapshot, demands } = self.admission()?;
         let (demand, mut found) = (&demands[0], false);

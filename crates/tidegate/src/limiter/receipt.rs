@@ -13,6 +13,17 @@ use crate::{
 /// A charge that can be refunded or settled, once. Dropping the receipt keeps the charge.
 ///
 /// Get one from [`Query::reserve`](crate::Query::reserve), or in a handler from `Receipts`.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), tidegate::Error> {
+/// # use tidegate::{Limiter, Rule, Rules};
+/// let limiter = Limiter::new(Rules::builder().rule("api", Rule::new(10, "1m")).build()?);
+/// let receipt = limiter.query("api", "user-7").cost(8).reserve().await?;
+/// receipt.settle(3).await?;
+/// assert_eq!(limiter.peek("api", "user-7").await?.remaining(), 7);
+/// # Ok(()) }
+/// ```
 pub struct Receipt(pub(crate) Admission);
 
 impl Receipt {

@@ -1,4 +1,5 @@
 //! The other side of a limit: a Tower layer that slows outgoing HTTP calls down.
+//! It needs the feature `pacing`.
 //!
 //! ```
 //! use tidegate::{Limiter, Rule, Rules, pacing::PacingLayer};

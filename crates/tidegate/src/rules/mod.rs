@@ -64,11 +64,19 @@ impl Rules {
     /// "#)?;
     /// # Ok::<(), tidegate::ConfigError>(())
     /// ```
+    ///
+    /// # Errors
+    ///
+    /// The text is no TOML, is over 16 MiB, has an unknown field, or fails [`RulesBuilder::build`].
     pub fn from_toml(text: &str) -> Result<Self, ConfigError> {
         file::read(file::parse(text)?)?.build()
     }
 
-    /// Reads a rules file, which must be UTF-8 and at most 16 MiB.
+    /// Reads a rules file.
+    ///
+    /// # Errors
+    ///
+    /// The file cannot be read or is not UTF-8, or as for [`Rules::from_toml`].
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
         let path = path.as_ref();
         let unreadable = |error: io::Error| {
@@ -202,7 +210,12 @@ impl RulesBuilder {
         self
     }
 
-    /// Validates everything. An error names the rule, the field and what is accepted.
+    /// Validates everything.
+    ///
+    /// # Errors
+    ///
+    /// There is no rule, or a setting cannot be used. The error names the rule, the field and what
+    /// is accepted.
     pub fn build(self) -> Result<Rules, ConfigError> {
         if let Some(name) = &self.unknown_adjustment {
             return Err(ConfigError::new("adjust", "no rule has this name").in_rule(name));

@@ -24,6 +24,13 @@ pub(super) enum Target {
 /// Routes, keys, plans, costs, exemptions and refunds by response concern HTTP requests. A direct
 /// call on a [`Limiter`](crate::Limiter) brings its own key and cost.
 ///
+/// ```
+/// use tidegate::Rule;
+///
+/// // Five failed logins in a quarter of an hour earn an hour's penalty.
+/// let login = Rule::new(5, "15m").route("POST /login").refund_status("2xx").block_for("1h");
+/// ```
+///
 /// [`RulesBuilder::build`]: crate::RulesBuilder::build
 #[derive(Clone, PartialEq)]
 #[must_use]
