@@ -55,14 +55,15 @@ pub struct Batcher<T: Transport>(Arc<Shared<T>>);
 struct Shared<T: Transport> {
     transport: T,
     state: Mutex<State<T>>,
-    /// Wakes the collector before its timer does.
+    /// Wakes a collector before its timer does.
     is_due: Notify,
 }
 
 struct State<T: Transport> {
     queue: Queue<Waiting<T>>,
-    /// Whether a task is on its way to take the next batch. There is at most one.
-    has_collector: bool,
+    /// The tasks that are on their way to take a batch. Each batch that could leave has its own,
+    /// since on a busy runtime a task can wait long for its turn.
+    collectors: usize,
 }
 
 struct Waiting<T: Transport> {
@@ -80,7 +81,7 @@ impl<T: Transport> Abandon for Waiting<T> {
 impl<T: Transport> Batcher<T> {
     /// An empty queue.
     pub fn new(transport: T) -> Self {
-        let state = State { queue: Queue::new(T::LIMITS, Instant::now()), has_collector: false };
+        let state = State { queue: Queue::new(T::LIMITS, Instant::now()), collectors: 0 };
         Self(Arc::new(Shared { transport, state: Mutex::new(state), is_due: Notify::new() }))
     }
 
@@ -128,9 +129,10 @@ impl<T: Transport> Shared<T> {
     /// Follows each change to the queue, and sees that a task will take the next batch.
     fn dispatch(self: &Arc<Self>, mut state: MutexGuard<'_, State<T>>) {
         let Some(due) = state.queue.due() else { return };
-        let had_collector = std::mem::replace(&mut state.has_collector, true);
+        let needs_collector = state.collectors < state.queue.batches_waiting();
+        state.collectors += usize::from(needs_collector);
         drop(state);
-        if !had_collector {
+        if needs_collector {
             let shared = self.clone();
             tokio::spawn(async move {
                 if let Some(batch) = shared.collect().await {
@@ -152,7 +154,7 @@ impl<T: Transport> Shared<T> {
                 match state.queue.due() {
                     Some(due) if batch.is_none() => due,
                     _ => {
-                        state.has_collector = false;
+                        state.collectors -= 1;
                         self.dispatch(state);
                         return batch;
                     }

@@ -142,6 +142,12 @@ impl<C: Abandon> Queue<C> {
         Some(if must_wait { self.last_sent + self.gap } else { self.last_sent })
     }
 
+    /// How many batches the waiting calls make, up to the number that may still be in flight.
+    pub(super) fn batches_waiting(&self) -> usize {
+        let room = self.window.saturating_sub(self.batches_in_flight);
+        self.len().div_ceil(self.limits.batch_calls).min(room)
+    }
+
     /// The next batch, if one is due. A call whose caller has gone is dropped, and so not charged.
     pub(super) fn take(&mut self, now: Instant) -> Option<Batch<C>> {
         self.due().filter(|&due| due <= now)?;
