@@ -21,5 +21,6 @@ need_node_packages examples/react
 tests/build-workers.sh
 
 cargo test --locked -- --include-ignored
+cargo test --locked -p tidegate-redis -p tidegate-vercel-kv --test without_tls
 npm test --prefix examples/react
 tests/check-packages.sh
