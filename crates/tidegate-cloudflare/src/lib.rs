@@ -1,6 +1,5 @@
-//! Tidegate on Cloudflare Workers: a Durable Object that runs the core
-//! algorithms, and the store that calls it. Applications depend on `tidegate` with its
-//! `cloudflare` feature.
+//! Tidegate on Cloudflare Workers: a Durable Object that runs the core algorithms, and the store
+//! that calls it. Applications depend on `tidegate` with its `cloudflare` feature.
 
 mod background;
 mod ledger;

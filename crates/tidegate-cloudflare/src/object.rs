@@ -18,10 +18,15 @@ const ROW: &str = "ledger";
 /// Covers the rest of a short visit, for which the alarm would otherwise have to be set again.
 const ALARM_SLACK: Duration = Duration::from_secs(5);
 
-/// The counters of one client key, under all its rules.
+/// The counters of one client key, under all its rules. It needs the feature `cloudflare`.
 ///
-/// Export it from your Worker with `pub use tidegate::RateLimitObject;`, bind it in
-/// `wrangler.toml`, and declare it under `new_sqlite_classes`.
+/// Export it from your Worker with `pub use tidegate::RateLimitObject;`, and name it in
+/// `wrangler.toml`:
+///
+/// ```toml
+/// durable_objects.bindings = [{ name = "RATE_LIMITS", class_name = "RateLimitObject" }]
+/// migrations = [{ tag = "v1", new_sqlite_classes = ["RateLimitObject"] }]
+/// ```
 #[durable_object(alarm)]
 pub struct RateLimitObject {
     storage: Storage,

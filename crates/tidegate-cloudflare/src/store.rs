@@ -24,10 +24,17 @@ use crate::{
 };
 
 /// Counters in Durable Objects: one [`RateLimitObject`](crate::RateLimitObject) for each client
-/// key, holding all of that client's rules.
+/// key, holding all of that client's rules. It needs the feature `cloudflare`.
 ///
 /// Build the limiter once and keep it between requests, since its memory of refusals is what
 /// keeps a flood from being billed.
+///
+/// ```no_run
+/// # fn store(env: &worker::Env) -> Result<(), tidegate_core::StoreError> {
+/// # use tidegate_cloudflare::DurableObjectStore;
+/// let store = DurableObjectStore::new(env, "RATE_LIMITS")?.split("overall", 8)?;
+/// # Ok(()) }
+/// ```
 pub struct DurableObjectStore {
     objects: ObjectNamespace,
     splits: HashMap<String, Split>,
@@ -42,6 +49,10 @@ struct Split {
 
 impl DurableObjectStore {
     /// A store over the objects that `wrangler.toml` binds under the name `binding`.
+    ///
+    /// # Errors
+    ///
+    /// If no Durable Object has that binding.
     pub fn new(env: &Env, binding: &str) -> Result<Self, StoreError> {
         let objects = env.durable_object(binding).map_err(|error| {
             StoreError::new(
@@ -59,6 +70,10 @@ impl DurableObjectStore {
     /// limit. It may refuse while another object has room, it refuses a cost above one share, and
     /// `remaining` is an estimate. A penalty holds on the object that refused. No more objects are
     /// used than the rule's limit or capacity, so give GCRA a burst.
+    ///
+    /// # Errors
+    ///
+    /// If `objects` is not in that range.
     pub fn split(mut self, rule: &str, objects: u32) -> Result<Self, StoreError> {
         if !(1..=MOST_PARTS).contains(&objects) {
             let message =

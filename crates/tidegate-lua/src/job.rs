@@ -23,7 +23,11 @@ impl Default for Prefix {
 }
 
 impl Prefix {
-    /// Fails for a prefix that is empty or has a brace.
+    /// Checks `prefix`.
+    ///
+    /// # Errors
+    ///
+    /// If it is empty or has a brace.
     pub fn new(prefix: &str) -> Result<Self, StoreError> {
         if prefix.is_empty() || prefix.contains(['{', '}']) {
             let message = format!(
@@ -63,7 +67,11 @@ pub struct Job {
 }
 
 impl Job {
-    /// Fails for a call with no items, or with more than 1,024.
+    /// Names the keys of `call`.
+    ///
+    /// # Errors
+    ///
+    /// If it has no items, or more than 1,024.
     pub fn new(prefix: &Prefix, call: &Call) -> Result<Self, StoreError> {
         if !(1..=MOST_ITEMS).contains(&call.items.len()) {
             let message = format!("a call has 1 to {MOST_ITEMS} rules, not {}", call.items.len());

@@ -1,5 +1,5 @@
-//! The one Lua script behind Tidegate's Redis and Vercel KV stores,
-//! and its wire format. Applications depend on `tidegate`.
+//! The Lua script behind Tidegate's Redis and Vercel KV stores, and its wire format. Applications
+//! depend on `tidegate`.
 
 mod job;
 mod script;

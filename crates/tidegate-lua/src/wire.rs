@@ -39,6 +39,17 @@ const LONGEST_WHOLE_LOG: u32 = 128;
 const LOG_DIGITS: usize = 16;
 
 /// The jobs of one script run, encoded.
+///
+/// ```
+/// # use tidegate_lua::{Job, Prefix, Run};
+/// # let call = tidegate_store::Call::probe(7, None, std::time::Duration::ZERO);
+/// let job = Job::new(&Prefix::default(), &call)?;
+/// let run = Run::new(vec![&job]);
+/// // The server gets `run.script(false).eval()`, the number of keys, `run.keys` and `run.args`.
+/// let results = run.decode("1800000000 0;;;")?;
+/// assert!(results[0].as_ref().is_ok_and(|readings| readings[0].ok));
+/// # Ok::<(), tidegate_core::StoreError>(())
+/// ```
 #[derive(Debug)]
 pub struct Run<'a> {
     /// The script's `KEYS`.
@@ -126,6 +137,10 @@ impl<'a> Run<'a> {
     }
 
     /// The result of each job, in order, from the script's reply.
+    ///
+    /// # Errors
+    ///
+    /// If the reply is not the script's. A job that met a value which is not ours fails alone.
     pub fn decode(&self, reply: &str) -> Result<Vec<Result<Readings, StoreError>>, StoreError> {
         self.try_decode(reply).ok_or_else(|| {
             StoreError::new(StoreErrorKind::Unavailable, "the script's reply is not in its format")

@@ -21,7 +21,8 @@ const FIRST_CALL_DEADLINE: Duration = Duration::from_secs(10);
 /// Counters in the table `tidegate_counters`, which is created on first use. A charge is answered
 /// once it has been committed.
 ///
-/// The store needs a Tokio runtime. Its clones on one runtime share up to four connections.
+/// The store needs the feature `postgres` and a Tokio runtime. Its clones on one runtime share up to
+/// four connections.
 ///
 /// ```no_run
 /// # async fn connect() -> Result<(), tidegate_core::StoreError> {

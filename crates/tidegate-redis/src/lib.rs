@@ -1,5 +1,5 @@
-//! Tidegate's store for Redis and Valkey. Applications depend on
-//! `tidegate` with its `redis` feature.
+//! Tidegate's store for Redis and Valkey. Applications depend on `tidegate` with its `redis`
+//! feature.
 
 mod check;
 mod cluster;
@@ -34,7 +34,7 @@ use tidegate_store::{
 const FIRST_CALL_DEADLINE: Duration = Duration::from_secs(5);
 
 /// Counters in Redis or Valkey, shared by every process that uses the same server and prefix.
-/// It needs a Tokio runtime, and clones on one runtime share their connections.
+/// It needs the feature `redis` and a Tokio runtime. Clones on one runtime share their connections.
 ///
 /// ```no_run
 /// # async fn connect() -> Result<(), tidegate_core::StoreError> {

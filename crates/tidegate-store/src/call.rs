@@ -6,6 +6,20 @@ use smallvec::SmallVec;
 use tidegate_core::{Ask, Digest, Key, Micros, Op, Quota, StoreError, StoreErrorKind, ToKey};
 
 /// One operation on one or more counters.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use tidegate_core::{Ask, Key, Op, Quota};
+/// # use tidegate_memory::MemoryStore;
+/// # use tidegate_store::{Call, Item, Store};
+/// # pollster::block_on(async {
+/// let ask = Ask::new(Quota::per_minute(5)?, 2);
+/// let item = Item { rule: "login".into(), key: Key::new("user-7").digest(), ask };
+/// let call = Call::new(Op::Charge, [item], None, Duration::from_secs(1));
+/// let readings = MemoryStore::new().run(&call).await?;
+/// assert_eq!(readings[0].outcome(&ask.quota, ask.cost).remaining(), 3);
+/// # Ok::<(), Box<dyn std::error::Error>>(()) }).unwrap();
+/// ```
 #[derive(Debug)]
 pub struct Call {
     /// What to do.

@@ -12,11 +12,41 @@ use crate::Call;
 /// [`Record::apply`](tidegate_core::Record::apply) defines every operation, and the `conformance` feature
 /// checks a store against it. The limiter adds the deadline, the breaker, the memory of refusals
 /// and `on_store_error`, so a store only has to answer.
+///
+/// ```
+/// use std::{collections::HashMap, sync::Mutex};
+/// # use tidegate_core::{BoxFuture, Readings, Record, StoreError};
+/// # use tidegate_memory::{Clock, SystemClock};
+/// # use tidegate_store::{Call, Item, Store};
+///
+/// /// A real store would also drop each record at its `spent_at`.
+/// struct MapStore(Mutex<HashMap<String, Record>>);
+///
+/// impl Store for MapStore {
+///     fn run<'a>(&'a self, call: &'a Call) -> BoxFuture<'a, Result<Readings, StoreError>> {
+///         Box::pin(async move {
+///             let name = |it: &Item| format!("{}:{}", it.key, it.ask.quota.counter_name(&it.rule));
+///             let mut map = self.0.lock().unwrap();
+///             let load = |item| map.remove(&name(item)).unwrap_or_default();
+///             let mut records: Vec<Record> = call.items.iter().map(load).collect();
+///             let now = call.now.unwrap_or(SystemClock.now().as_micros() as u64);
+///             let readings = Record::apply(call.op, &call.asks(), &mut records, now);
+///             map.extend(call.items.iter().map(name).zip(records));
+///             Ok(readings)
+///         })
+///     }
+/// }
+/// ```
 pub trait Store: Send + Sync + 'static {
     /// Runs the call atomically and returns one reading for each item.
     ///
     /// The future is dropped at the deadline, which must harm no other call. A store sends a call
     /// again only if it certainly did not run.
+    ///
+    /// # Errors
+    ///
+    /// The error's [kind](tidegate_core::StoreErrorKind) says how the limiter takes it: `Key` and
+    /// `Overloaded` fail this call alone, and any other also counts towards opening the breaker.
     fn run<'a>(&'a self, call: &'a Call) -> BoxFuture<'a, Result<Readings, StoreError>>;
 
     /// How long a call may take, unless the limiter is given its own deadline.

@@ -1,5 +1,11 @@
 //! The [`Store`] contract, and the parts that any store can use. Applications depend on `tidegate`,
 //! which re-exports what they need from here.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `batch` | The module `batch` |
+//! | `conformance` | The module `conformance` |
+//! | `tls`, `tls-aws-lc-rs`, `tls-ring` | A client's settings in [`tls`] |
 
 #[cfg(feature = "batch")]
 pub mod batch;

@@ -12,6 +12,10 @@ use crate::{Call, Item};
 ///
 /// The parts run at the same time. If one refuses or fails, what the others took is given back, so
 /// the store may admit too little for an instant but never too much.
+///
+/// # Errors
+///
+/// A failed part's, unless another part refused the call.
 pub async fn run_split<Place: PartialEq, Run>(
     call: &Call,
     place_of: impl Fn(&Item) -> Place,

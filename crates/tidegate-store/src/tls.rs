@@ -14,7 +14,7 @@ pub fn missing() -> StoreError {
 }
 
 /// The start of a client's settings, with the provider that the app has installed, or else the one
-/// that it chose by a feature.
+/// that it chose by a feature. This needs the feature `tls`.
 ///
 /// # Errors
 ///
@@ -38,7 +38,8 @@ pub fn client_config() -> Result<ConfigBuilder<ClientConfig, WantsVerifier>, Sto
     )
 }
 
-/// The system's root certificates, or those that `SSL_CERT_FILE` or `SSL_CERT_DIR` names.
+/// The system's root certificates, or those that `SSL_CERT_FILE` or `SSL_CERT_DIR` names. This
+/// needs the feature `tls`.
 #[cfg(feature = "tls")]
 pub fn system_roots() -> RootCertStore {
     let mut roots = RootCertStore::empty();

@@ -1,5 +1,5 @@
-//! Tidegate's store for Vercel KV, which is now Upstash Redis, over
-//! its REST API. Applications depend on `tidegate` with its `vercel-kv` feature.
+//! Tidegate's store for Vercel KV, which is now Upstash Redis, over its REST API. Applications
+//! depend on `tidegate` with its `vercel-kv` feature.
 
 #[cfg_attr(all(target_arch = "wasm32", target_os = "unknown"), path = "fetch.rs")]
 mod client;
@@ -15,7 +15,8 @@ use tidegate_lua::{Job, Prefix};
 use tidegate_memory::TimeSource;
 use tidegate_store::{Call, Store};
 
-/// Counters in Vercel KV or Upstash Redis. Clones share their connections.
+/// Counters in Vercel KV or Upstash Redis. It needs the feature `vercel-kv`. Clones share their
+/// connections.
 ///
 /// Natively it needs a Tokio runtime, and calls that are waiting share one request. On
 /// WebAssembly each call is one `fetch`.

@@ -2,6 +2,8 @@
 //!
 //! A store implements [`Transport`] and calls [`Batcher::run`]. What is sent, and when, is decided
 //! from events and Tokio's clock alone, so a test can use a fake transport and pause time.
+//!
+//! This module needs the feature `batch`.
 
 mod per_runtime;
 mod queue;
@@ -39,6 +41,10 @@ pub trait Transport: Send + Sync + 'static {
 
     /// Sends the jobs together, and returns each one's result. The batch keeps its place in flight
     /// until this ends, so it must give up in time; see [`outlasting`].
+    ///
+    /// # Errors
+    ///
+    /// The outer error fails every job, and an inner one its own job.
     fn send(
         &self,
         jobs: &mut [Self::Job],
@@ -50,6 +56,18 @@ pub trait Transport: Send + Sync + 'static {
 ///
 /// Batches are sent by tasks of their own, so a caller that goes away harms no other. A batcher
 /// serves one runtime; see [`PerRuntime`].
+///
+/// ```
+/// # use tidegate_core::{BoxFuture, Readings, StoreError};
+/// # use tidegate_store::{Call, Store, batch::{Batcher, PerRuntime, Transport}};
+/// struct Batched<T: Transport>(PerRuntime<Batcher<T>>);
+///
+/// impl<T: Transport<Job = String, Error = StoreError>> Store for Batched<T> {
+///     fn run<'a>(&'a self, call: &'a Call) -> BoxFuture<'a, Result<Readings, StoreError>> {
+///         Box::pin(async move { self.0.get()?.run(call, format!("{call:?}")).await })
+///     }
+/// }
+/// ```
 pub struct Batcher<T: Transport>(Arc<Shared<T>>);
 
 struct Shared<T: Transport> {
@@ -90,7 +108,7 @@ impl<T: Transport> Batcher<T> {
         &self.0.transport
     }
 
-    /// Queues `job` at once, which is made from `call`, and gives its result. A job whose future is
+    /// Queues the `job` of `call` at once, and gives its result. A job whose future is
     /// dropped while it waits is not sent.
     ///
     /// # Errors

@@ -1,4 +1,5 @@
-//! The suite that every [`Store`] must pass. It needs no runtime of its own.
+//! The suite that every [`Store`] must pass. It needs the feature `conformance`, and no runtime of
+//! its own.
 //!
 //! ```no_run
 //! # async fn test(store: impl tidegate_store::Store) {
@@ -47,6 +48,10 @@ impl From<ConfigError> for Failure {
 }
 
 /// Runs the whole suite on `store`.
+///
+/// # Errors
+///
+/// At the first call that fails, or whose answer is not the reference's.
 pub async fn run(store: &dyn Store) -> Result<(), Failure> {
     let subject = Subject::new(store);
     cases::reproduce(&subject).await?;
@@ -57,6 +62,10 @@ pub async fn run(store: &dyn Store) -> Result<(), Failure> {
 }
 
 /// Compares `store` with the reference on `sequences` further random sequences of operations.
+///
+/// # Errors
+///
+/// As for [`run`].
 pub async fn run_random(store: &dyn Store, seed: u64, sequences: u32) -> Result<(), Failure> {
     random::compare(&Subject::new(store), seed, sequences).await
 }
