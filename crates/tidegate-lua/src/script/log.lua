@@ -15,17 +15,20 @@
 -- until there are enough of them to be worth a rewrite.
 
 local DIGITS, HEADER, UNBLOCKED = 16, 17, 'L0000000000000000'
+local find, try_call = string.find, redis.pcall
 
--- The leaving time of an entry, counting from 0. One that is not a time leaves at 0.
-local function entry(log, index)
-  local text, offset = log.text, HEADER + index * DIGITS
-  if offset >= log.size then
-    text, offset = log.added, offset - log.size
-  elseif offset >= #text then
-    text, offset = call('GETRANGE', log.key, format('%d', offset), format('%d', offset + DIGITS - 1)), 0
-  end
-  local time = tonumber(sub(text, offset + 1, offset + DIGITS))
+-- The time that ends at `last` in `text`. What is not a time reads as 0.
+local function time_at(text, last)
+  local time = tonumber(sub(text, last - DIGITS + 1, last))
   return time and time > 0 and time < 9e15 and time % 1 == 0 and time or 0
+end
+
+-- The leaving time of an entry, counting from 0.
+local function entry(log, index)
+  local last = HEADER + (index + 1) * DIGITS
+  if last > log.size then return time_at(log.added, last - log.size) end
+  if last <= #log.text then return time_at(log.text, last) end
+  return time_at(call('GETRANGE', log.key, format('%d', last - DIGITS), format('%d', last - 1)), DIGITS)
 end
 
 -- The index of the first entry that leaves after `time`, and its leaving time or 0.
@@ -54,11 +57,10 @@ end
 local function new_state(log, key, text, size, blocked)
   local count = (size - HEADER) / DIGITS
   log = log or { key = '', text = '', size = 0, added = '', count = 0, dropped = 0, front = 0, blocked = false }
+  local front = count > 0 and time_at(text, HEADER + DIGITS) or 0
   log.key, log.text, log.size, log.added, log.count, log.dropped, log.front, log.blocked =
-    key, text, size, '', count, 0, 0, blocked
-  if count == 0 then return 0, log, 0 end
-  log.front = entry(log, 0)
-  return count == 1 and log.front or entry(log, count - 1), log, 0
+    key, text, size, '', count, 0, front, blocked
+  return count <= 1 and front or #text == size and time_at(text, size) or entry(log, count - 1), log, 0
 end
 
 -- The state of a new log with these entries.
@@ -79,15 +81,16 @@ local function log_step(ask, cost, now, commit, newest, log)
     return true, replaced(log, sub(text, 1, from), sub(text, to + 1))
   end
 
-  local oldest, front = first_after(log, now)
-  local fits = log.count - oldest + cost <= ask.capacity
+  local count, oldest, front = log.count, log.dropped, log.front
+  if front <= now then oldest, front = first_after(log, now) end
+  local fits = count - oldest + cost <= ask.capacity
   if not (commit and (fits or commit == 'always')) then return fits end
   local MAX_LOG, leaves = 10000, now + ask.window
   if leaves < newest then leaves = newest end
   if leaves ~= ask.leaves then ask.leaves, ask.entry = leaves, format('%016d', leaves) end
   if cost > MAX_LOG then cost = MAX_LOG end
   log.added = log.added .. (cost == 1 and ask.entry or string.rep(ask.entry, cost))
-  log.count, log.dropped, log.front = log.count + cost, oldest, front > 0 and front or leaves
+  log.count, log.dropped, log.front = count + cost, oldest, front > 0 and front or leaves
   if commit == 'fitting' then return fits, leaves, log, 0 end
   return fits, replaced(log, entries_from(log, math.max(oldest, log.count - MAX_LOG)))
 end
@@ -98,10 +101,10 @@ local function read_log(key, may_be_long, text, spare)
   local size
   if may_be_long then
     local START_LENGTH, LAST_OF_START = 2065, '2064' -- The header and 128 entries.
-    text = redis.pcall('GETRANGE', key, '0', LAST_OF_START)
+    text = try_call('GETRANGE', key, '0', LAST_OF_START)
     if text == '' then
       text = false
-    elseif type(text) ~= 'string' then -- The key holds another type, or this user may not read parts.
+    elseif text.err then -- The key holds another type, or this user may not read parts.
       text = call('MGET', key)[1]
     elseif #text == START_LENGTH then
       size = call('STRLEN', key)
@@ -112,7 +115,7 @@ local function read_log(key, may_be_long, text, spare)
   local blocked_until = sub(text, 1, HEADER) == UNBLOCKED and 0
     or tonumber(match(text, '^L(%d%d%d%d%d%d%d%d%d%d%d%d%d%d%d%d)') or '')
   if not blocked_until or blocked_until > 9e15 or size % DIGITS ~= 1 then return false end
-  if string.find(text, ',', 1, true) then return false end -- It would break the reply's list.
+  if find(text, ',', 1, true) then return false end -- It would break the reply's list.
   return text, blocked_until, new_state(spare, key, text, size, blocked_until > 0)
 end
 

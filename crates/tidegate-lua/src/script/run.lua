@@ -206,7 +206,7 @@ for position = position, #program, 7 do
         elseif blocked_until > 0 then
           text = format('%d %d %d %d', spent_at, first, second, blocked_until)
         else
-          text = format('%d %d %d', spent_at, first, second)
+          text = format(second == 0 and '%d %d 0' or '%d %d %d', spent_at, first, second)
         end
 
         -- Keys expire on a grid, so that most writes can leave the expiry alone, which is cheaper.
