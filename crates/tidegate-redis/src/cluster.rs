@@ -6,7 +6,7 @@
 use std::{
     collections::HashMap,
     sync::{
-        Arc, PoisonError, RwLock, RwLockWriteGuard,
+        Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
@@ -122,21 +122,19 @@ impl Cluster {
         })
     }
 
-    pub(crate) async fn run(
+    /// Runs a call with several clients' items, which may live in different slots.
+    pub(crate) async fn run_mixed(
         self: &Arc<Self>,
         prefix: &Prefix,
         call: &Call,
     ) -> Result<Readings, StoreError> {
-        if call.items.iter().all(|item| item.key == call.items[0].key) {
-            return self.run_in_slot(prefix, call).await;
-        }
-        let run_part = |part: Call| async move {
-            in_time(part.deadline, self.run_in_slot(prefix, &part)).await
-        };
-        Box::pin(run_split(call, slot_of, run_part)).await
+        let run_part =
+            |part: Call| async move { in_time(part.deadline, self.run(prefix, &part)).await };
+        run_split(call, slot_of, run_part).await
     }
 
-    async fn run_in_slot(
+    /// Runs a call whose items all live in one slot.
+    pub(crate) async fn run(
         self: &Arc<Self>,
         prefix: &Prefix,
         part: &Call,
@@ -182,19 +180,12 @@ impl Cluster {
         slot: u16,
         deadline: Duration,
     ) -> Result<Arc<Member>, StoreError> {
-        let known = || {
-            self.map
-                .read()
-                .unwrap_or_else(PoisonError::into_inner)
-                .owners
-                .get(usize::from(slot))?
-                .clone()
-        };
+        let known = || self.map().owners.get(usize::from(slot))?.clone();
         if let Some(owner) = known() {
             return Ok(owner);
         }
         let _alone = self.first_refresh.lock().await;
-        if self.map.read().unwrap_or_else(PoisonError::into_inner).owners.is_empty() {
+        if self.map().owners.is_empty() {
             Box::pin(self.refresh(deadline)).await?;
         } else if known().is_none() {
             self.repair(deadline);
@@ -204,7 +195,7 @@ impl Cluster {
 
     /// One dead node fails its own keys at once, and leaves the breaker closed for the others.
     fn unreachable(&self, member: &Member) -> StoreError {
-        let map = self.map.read().unwrap_or_else(PoisonError::into_inner);
+        let map = self.map();
         let is_partial = map.members.values().any(|other| !other.link().is_unreachable());
         let kind = if is_partial { StoreErrorKind::Key } else { StoreErrorKind::Unavailable };
         let (host, port) = &member.address;
@@ -271,7 +262,7 @@ impl Cluster {
 
     /// Tries the owners that were unreachable, and says whether all are back.
     async fn reconnect(&self, deadline: Duration) -> bool {
-        let mut owners: Vec<_> = self.map_mut().owners.iter().flatten().cloned().collect();
+        let mut owners: Vec<_> = self.map().owners.iter().flatten().cloned().collect();
         owners.retain(|owner| owner.link().is_unreachable());
         owners.sort_by_key(Arc::as_ptr);
         owners.dedup_by_key(|owner| Arc::as_ptr(owner));
@@ -279,6 +270,10 @@ impl Cluster {
             .await
             .iter()
             .all(Result::is_ok)
+    }
+
+    fn map(&self) -> RwLockReadGuard<'_, Map> {
+        self.map.read().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn map_mut(&self) -> RwLockWriteGuard<'_, Map> {

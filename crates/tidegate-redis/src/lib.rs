@@ -153,16 +153,20 @@ impl RedisStore {
 
 impl Store for RedisStore {
     fn run<'a>(&'a self, call: &'a Call) -> BoxFuture<'a, Result<Readings, StoreError>> {
-        // The rarer ways are boxed again, so that a usual call waits in a few bytes.
+        // The larger futures are boxed again, so that a usual call waits in a few bytes.
         Box::pin(async move {
+            let prefix = &self.prefix;
             let is_one_client = call.items.iter().all(|item| item.key == call.items[0].key);
             match &*self.servers.get()? {
                 Servers::Single(single) if is_one_client => {
-                    let answer = single.run(&self.prefix, call)?;
+                    let answer = single.run(prefix, call)?;
                     answer.await
                 }
-                Servers::Single(single) => Box::pin(single.run_mixed(&self.prefix, call)).await,
-                Servers::Cluster(cluster) => Box::pin(cluster.run(&self.prefix, call)).await,
+                Servers::Single(single) => Box::pin(single.run_mixed(prefix, call)).await,
+                Servers::Cluster(cluster) if is_one_client => {
+                    Box::pin(cluster.run(prefix, call)).await
+                }
+                Servers::Cluster(cluster) => Box::pin(cluster.run_mixed(prefix, call)).await,
             }
         })
     }
