@@ -13,9 +13,13 @@ const SOURCE: &str = concat!(
     include_str!("script/run.lua"),
 );
 
-/// Each way to tailor the script is a bit of its number. The source's `--#if` lines name these.
-const FAMILIES: [&str; 3] = ["windows", "buckets", "logs"];
-const FOR_UPSTASH: usize = 1 << FAMILIES.len();
+/// A script's number has a bit for each family of algorithms in it, and one if it is for Upstash.
+const WINDOWS: usize = 1;
+const BUCKETS: usize = 2;
+const LOGS: usize = 4;
+const FOR_UPSTASH: usize = 8;
+/// The families as the source's `--#if` lines name them.
+const FAMILIES: [(&str, usize); 3] = [("windows", WINDOWS), ("buckets", BUCKETS), ("logs", LOGS)];
 /// Without this line Upstash locks the whole database for each run. Redis rejects the flag. It gets
 /// no `#!lua` line at all, so that a server that is out of memory still refuses whom it should.
 const UPSTASH_FIRST_LINE: &str = "#!lua flags=allow-key-locking\n";
@@ -39,16 +43,19 @@ impl Script {
         is_upstash: bool,
     ) -> &'static Self {
         static SCRIPTS: [OnceLock<Script>; 2 * FOR_UPSTASH] = [const { OnceLock::new() }; _];
-        let family = |it: Algorithm| if it.keeps_log() { 2 } else { usize::from(it.is_bucket()) };
+        let family = |algorithm: Algorithm| match algorithm {
+            _ if algorithm.keeps_log() => LOGS,
+            _ if algorithm.is_bucket() => BUCKETS,
+            _ => WINDOWS,
+        };
         let server = if is_upstash { FOR_UPSTASH } else { 0 };
-        let number = algorithms.fold(server, |number, algorithm| number | 1 << family(algorithm));
+        let number = algorithms.fold(server, |number, algorithm| number | family(algorithm));
         SCRIPTS[number].get_or_init(|| Self::build(number))
     }
 
     /// Leaves out the comments, and each `--#if` block that names no family of this script.
     fn build(number: usize) -> Self {
-        let is_used =
-            |name| (0..).zip(FAMILIES).any(|(bit, it)| it == name && number >> bit & 1 == 1);
+        let is_used = |name| FAMILIES.iter().any(|&(it, bit)| it == name && number & bit != 0);
         let mut text =
             String::from(if number & FOR_UPSTASH == 0 { "" } else { UPSTASH_FIRST_LINE });
         let mut open_blocks = Vec::new();

@@ -16,8 +16,8 @@ impl Job {
     /// The most [work](Job::work) for one batch.
     pub const BATCH_WORK: Duration = Duration::from_millis(4);
 
-    /// Roughly the longest that the job keeps the server busy. A log is taken to be full, and due
-    /// for a rewrite.
+    /// Roughly the longest that the job keeps the server busy. A log is taken to be full and due for
+    /// a rewrite, since other processes may have filled it and some users may only rewrite it.
     pub fn work(&self) -> Duration {
         let entry_nanos =
             if self.op == Op::Charge { CHARGED_ENTRY_NANOS } else { SETTLED_ENTRY_NANOS };

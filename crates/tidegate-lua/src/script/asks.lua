@@ -64,6 +64,7 @@ for index = 1, count_high * 64 + count_low - TWO_ZEROS do
     ask.step, ask.limit = bucket_step, particular + 0
     ask.cost_span, ask.cost_rounding = drain_time(ask.cost, ask.window, ask.limit)
     ask.full_span, ask.full_rounding = drain_time(ask.capacity, ask.window, ask.limit)
+    -- How the bucket is written with its note, given its end and its rounding.
     ask.noted_format = not ask.has_supplied_time and '%d %d ' .. particular .. ' ' .. server_seconds
   end
   --#end

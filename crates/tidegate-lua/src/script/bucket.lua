@@ -5,6 +5,7 @@
 
 -- A counter's fourth number is the end of its penalty. A bucket on the server's clock that has none
 -- keeps a note there, small enough to pass for a penalty long over: the second of its last write.
+
 local TIME_DIGITS = 16
 
 -- The quotient and remainder of a * b / c.

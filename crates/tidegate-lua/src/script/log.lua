@@ -20,7 +20,7 @@ local find, try_call = string.find, redis.pcall
 -- The time that ends at `last` in `text`. What is not a time reads as 0.
 local function time_at(text, last)
   local time = tonumber(sub(text, last - DIGITS + 1, last))
-  return time and time > 0 and time < 9e15 and time % 1 == 0 and time or 0
+  return time and time > 0 and time < MAX_TIME and time % 1 == 0 and time or 0
 end
 
 -- The leaving time of an entry, counting from 0.
@@ -114,7 +114,7 @@ local function read_log(key, may_be_long, text, spare)
   size = size or #text
   local blocked_until = sub(text, 1, HEADER) == UNBLOCKED and 0
     or tonumber(match(text, '^L(%d%d%d%d%d%d%d%d%d%d%d%d%d%d%d%d)') or '')
-  if not blocked_until or blocked_until > 9e15 or size % DIGITS ~= 1 then return false end
+  if not blocked_until or blocked_until > MAX_TIME or size % DIGITS ~= 1 then return false end
   if find(text, ',', 1, true) then return false end -- It would break the reply's list.
   return text, blocked_until, new_state(spare, key, text, size, blocked_until > 0)
 end

@@ -18,4 +18,5 @@ local byte, format, match, call = string.byte, string.format, string.match, redi
 --#if buckets logs
 local sub, tonumber = string.sub, tonumber
 --#end
-local SECOND = 1e6
+-- Times are in microseconds. A stored one above MAX_TIME is not ours.
+local SECOND, MAX_TIME = 1e6, 9e15

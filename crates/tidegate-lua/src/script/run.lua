@@ -4,9 +4,10 @@
 local CLOCK_TOLERANCE = 60 * SECOND
 
 local CHARGE, PEEK, RESET, SETTLE, TEST = 99, 112, 114, 115, 116 -- c, p, r, s, t
-local LAST_ITEM, MORE_USES, ONLY_USE = 49, 48, 50 -- 1, 0, 2
+local LAST_OF_CALL, MORE_USES, ONLY_USE = 49, 48, 50 -- 1, 0, 2
 
 -- Each key's value as it was read, which becomes its field in the reply.
+-- `unpack` is a call that a lone key can do without.
 local values = read_whole == 1 and call('MGET', keys[1])
   or read_whole > 1 and call('MGET', unpack(keys, 1, read_whole)) or {}
 local verdicts, answered, summaries = '', 0, ''
@@ -31,7 +32,8 @@ for position = position, #program, 7 do
   -- What is to be written, and the key's new life in milliseconds unless it keeps its expiry.
   local value, text, life, is_new, appends = values[key], nil, nil, nil, nil
 
-  -- Many keys of a run are alike, so an ask remembers what it made of a key that nothing else uses.
+  -- Many keys of a run are alike. For keys that one item alone uses, an ask keeps what it wrote:
+  -- `rewrites` maps a stored value to the new one, and `moves` does so for all but a bucket's end.
   local rewrites, move = use == ONLY_USE and ask.rewrites, nil
   if rewrites then
     -- Absent keys are all alike. So are windows with equal counts, since they share their edges.
@@ -54,7 +56,7 @@ for position = position, #program, 7 do
     answered = answered + 1
   else
     local step, cost, now, is_log = ask.step, ask.cost, ask.now, ask.is_log
-    -- The end of a bucket that others may move like.
+    -- The stored end of a bucket whose charge will only move that end.
     local moved_from
 
     -- Take up the item's key.
@@ -79,7 +81,7 @@ for position = position, #program, 7 do
         end
         --#end
         --#if windows buckets
-        if is_log then
+        if is_log then -- It has been read above.
         elseif not value then
           spent_at, first, second, blocked_until, values[key] = 0, 0, 0, 0, ''
         else
@@ -90,7 +92,7 @@ for position = position, #program, 7 do
             second = second == '0' and 0 or second + 0.0
             blocked_until = fourth == '' and 0 or fourth + 0.0
           end
-          if not spent_at or spent_at > 9e15 or blocked_until > 9e15 or first >= 2^32 or second >= 2^32 then
+          if not spent_at or spent_at > MAX_TIME or blocked_until > MAX_TIME or first >= 2^32 or second >= 2^32 then
             spent_at, value, values[key] = nil, false, ''
           --#if windows
           elseif step == window_step then
@@ -180,7 +182,7 @@ for position = position, #program, 7 do
         summaries[#summaries + 1] = summarize_log(ask, spent_at, first, blocked_until)
       end
       --#end
-      if place == LAST_ITEM then admitted, met_foreign = true, false end
+      if place == LAST_OF_CALL then admitted, met_foreign = true, false end
     end
 
     -- After the key's last item, work out what to write.
@@ -206,6 +208,7 @@ for position = position, #program, 7 do
         elseif blocked_until > 0 then
           text = format('%d %d %d %d', spent_at, first, second, blocked_until)
         else
+          -- Each %d costs as much as 30 steps of Lua.
           text = format(second == 0 and '%d %d 0' or '%d %d %d', spent_at, first, second)
         end
 
@@ -219,7 +222,8 @@ for position = position, #program, 7 do
           life, is_new = last_life_text, not expires_at
         end
 
-        if not (rewrites and ok) then
+        -- Remember the write for keys that are alike.
+        if not (rewrites and ok) then -- This item is no example for others.
         elseif is_new then
           rewrites[false], ask.new_life = text, life
         --#if windows
@@ -237,7 +241,7 @@ for position = position, #program, 7 do
     end
   end
 
-  if not text then
+  if not text then -- Nothing is written.
   elseif appends then
     call('APPEND', keys[key], text)
     if life then call('PEXPIRE', keys[key], life) end
@@ -253,5 +257,5 @@ end
 --#if logs
 summaries = table.concat(summaries, ',')
 --#end
-local records = #keys == 1 and values[1] or table.concat(values, ',')
-return server_seconds .. ' ' .. server_micros .. ';' .. verdicts .. ';' .. summaries .. ';' .. records
+values = #keys == 1 and values[1] or table.concat(values, ',')
+return server_seconds .. ' ' .. server_micros .. ';' .. verdicts .. ';' .. summaries .. ';' .. values
