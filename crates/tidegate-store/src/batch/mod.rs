@@ -14,7 +14,6 @@ use std::{
     time::Duration,
 };
 
-use futures_util::FutureExt;
 pub use per_runtime::PerRuntime;
 pub use queue::Limits;
 use queue::{Abandon, Batch, Queue};
@@ -129,17 +128,17 @@ impl<T: Transport> Batcher<T> {
         let mut state = lock(&self.0.state);
         let is_queued = state.queue.push(flow as u64, work, waiting);
         self.0.dispatch(state);
-        answered.map(move |answer| {
-            answer.unwrap_or_else(|_| {
-                let (kind, message) = match is_queued {
-                    true => (StoreErrorKind::Unavailable, "the call got no reply"),
-                    false => {
-                        (StoreErrorKind::Overloaded, "too many calls are waiting for the store")
-                    }
-                };
-                Err(StoreError::new(kind, message).into())
-            })
-        })
+        async move {
+            let failure = |kind, message| Err(StoreError::new(kind, message).into());
+            if !is_queued {
+                return failure(
+                    StoreErrorKind::Overloaded,
+                    "too many calls are waiting for the store",
+                );
+            }
+            let answer = answered.await;
+            answer.unwrap_or_else(|_| failure(StoreErrorKind::Unavailable, "the call got no reply"))
+        }
     }
 }
 
