@@ -85,14 +85,6 @@ impl Reading {
         }
     }
 
-    /// The time up to which this reading, given a later `now`, still describes an untouched key.
-    pub fn exact_until(&self) -> Micros {
-        match self.usage {
-            Usage::Log(log) if log.used > 0 => log.frees_at,
-            _ => Micros::MAX,
-        }
-    }
-
     /// The least that a request must wait behind others, where all of them cost `total` together.
     #[doc(hidden)]
     pub fn least_wait(&self, quota: &Quota, total: u64) -> Micros {

@@ -182,13 +182,14 @@ impl Proxies {
                 *client = Some(Client { address: (*peer.ip()).into(), found: Found::Peer })
             }
             (.., peer) => {
-                *client = self.client_behind(peer.map(|it| unwrap_ipv4(it.ip())), trust, request)
+                *client =
+                    self.client_through_proxies(peer.map(|it| unwrap_ipv4(it.ip())), trust, request)
             }
         }
     }
 
     #[inline(never)]
-    fn client_behind(
+    fn client_through_proxies(
         &self,
         peer: Option<IpAddr>,
         trust: Option<&Trust>,

@@ -1,13 +1,11 @@
 //! What a layer knows of a request. Inner layers and extractors find it in the extensions.
 
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, atomic::Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use http::request::Parts;
-use tidegate_core::Key;
 
 use super::{
     address::{Client, ClientIp, Trust},
-    diagnosis::is_first_time,
     key_by::KeyFn,
     rules::HttpRules,
 };
@@ -61,7 +59,7 @@ impl Context {
     pub(super) fn new(layer: &LayerConfig, request: &Parts) -> Self {
         let (mut snapshot, mut key_fn) = (layer.limiter.snapshot(), layer.key.clone());
         let outer = Self::of(request).cloned();
-        let same = same_limiter(outer.as_deref(), &snapshot).next();
+        let same = outer.as_deref().and_then(|outer| same_limiter(Some(outer), &snapshot).next());
         if let Some(same) = same {
             std::hint::cold_path();
             snapshot = same.admission.snapshot.clone();
@@ -138,30 +136,7 @@ impl Context {
             let (rule, http) =
                 (&*self.admission.snapshot.policy(demand.rule).name, &rules[demand.rule]);
             diagnosis.note_refusal(rule, demand, client, &proxies.header, request);
-            let missing = match (&http.key, &self.key_fn) {
-                _ if http.has_warned_of_missing_key.load(Relaxed) => None,
-                (Some(parts), _)
-                    if addresses > parts.iter().filter(|it| it.is_address()).count() =>
-                {
-                    let mut others = parts.iter().filter(|part| !part.is_address());
-                    others
-                        .find(|part| !part.append_value(request, None, &mut Key::default()))
-                        .map(|it| it.source.to_string())
-                }
-                (None, Some(key_of)) if key_of(request).is_none() => Some("key".into()),
-                _ => None,
-            };
-            if let Some(missing) =
-                missing.filter(|_| is_first_time(&http.has_warned_of_missing_key))
-            {
-                tracing::warn!(
-                    target: "tidegate",
-                    rule,
-                    "a request had no {missing}, so it was counted and refused by its address. If \
-                     it should have had one, check that this layer is inside the one that \
-                     authenticates or routes; a `required` key makes this an error",
-                );
-            }
+            http.note_missing_key(rule, addresses, self.key_fn.as_ref(), request);
         }
     }
 
@@ -214,7 +189,9 @@ pub(super) fn same_limiter<'a, 's>(
     innermost: Option<&'a Context>,
     snapshot: &'s Snapshot,
 ) -> impl Iterator<Item = &'a Context> + use<'a, 's> {
-    std::iter::successors(innermost, |context| context.outer.as_deref())
+    innermost
+        .into_iter()
+        .flat_map(Context::chain)
         .filter(|context| context.admission.snapshot.is_same_limiter(snapshot))
 }
 

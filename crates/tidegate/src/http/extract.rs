@@ -11,10 +11,10 @@ use tidegate_core::{ConfigError, Key, ToKey};
 
 use super::{
     address::ClientIp,
+    caller::Caller,
     context::{Context, origin},
     draft::Draft,
     finish::tell_outer_layers,
-    refusal::Caller,
 };
 use crate::{
     demand::{Demand, Source},

@@ -19,12 +19,12 @@ use tower_service::Service;
 use super::{
     admit::{Admitting, Progress, admit_later, admit_now},
     body::ResponseBody,
+    caller::Caller,
     context::{Context, LayerConfig},
     discard::discard_later,
     finish::{
         LateRefund, add_headers, earned_refunds, finish_refusal, may_refund, refund, refund_locally,
     },
-    refusal::Caller,
 };
 use crate::limiter::{Error, Permit, Receipt};
 

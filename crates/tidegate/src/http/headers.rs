@@ -19,13 +19,13 @@ use crate::{
     standing::Standing,
 };
 
-pub(crate) const X_LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
-pub(crate) const X_REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
-pub(crate) const X_RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
-pub(crate) const LIMIT: HeaderName = HeaderName::from_static("ratelimit-limit");
-pub(crate) const REMAINING: HeaderName = HeaderName::from_static("ratelimit-remaining");
-pub(crate) const RESET: HeaderName = HeaderName::from_static("ratelimit-reset");
-pub(crate) const RATELIMIT: HeaderName = HeaderName::from_static("ratelimit");
+const X_LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
+const X_REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
+const X_RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
+const LIMIT: HeaderName = HeaderName::from_static("ratelimit-limit");
+const REMAINING: HeaderName = HeaderName::from_static("ratelimit-remaining");
+const RESET: HeaderName = HeaderName::from_static("ratelimit-reset");
+const RATELIMIT: HeaderName = HeaderName::from_static("ratelimit");
 const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
 
 /// Writes the IETF draft's two RFC 9651 lists, with an item for each rule's name and standing.

@@ -3,6 +3,7 @@
 mod address;
 mod admit;
 mod body;
+mod caller;
 mod context;
 mod diagnosis;
 mod discard;
@@ -15,7 +16,7 @@ mod finish;
 mod forwarded;
 mod future;
 mod header_values;
-pub(crate) mod headers;
+mod headers;
 mod hook;
 mod key_by;
 mod layer;

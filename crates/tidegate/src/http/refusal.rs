@@ -7,9 +7,8 @@ use std::{
 
 use bytes::Bytes;
 use http::{
-    HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode,
-    header::{ACCESS_CONTROL_EXPOSE_HEADERS, CONTENT_TYPE, ORIGIN},
-    request::Parts,
+    HeaderMap, HeaderValue, Response, StatusCode,
+    header::{ACCESS_CONTROL_EXPOSE_HEADERS, CONTENT_TYPE},
 };
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde::Serialize;
@@ -18,8 +17,9 @@ use tidegate_core::{CheckError, MAX_TIME, Micros, micros};
 use tidegate_memory::TimeSource;
 
 use super::{
+    caller::{Caller, Protocol},
     headers::{write_headers, write_retry_headers},
-    rpc_ending::{END_OF_STREAM, starts_with},
+    rpc_ending::END_OF_STREAM,
     rules::HttpRules,
     style::{BodyKind, BodyStyle, Style},
 };
@@ -35,54 +35,7 @@ const EXPOSED: &str = "retry-after, x-ratelimit-limit, x-ratelimit-remaining, x-
     ratelimit, ratelimit-policy, ratelimit-limit, ratelimit-remaining, ratelimit-reset, \
     grpc-status, grpc-message, grpc-retry-pushback-ms";
 const JSON: HeaderValue = HeaderValue::from_static("application/json");
-const CONNECT_VERSION: HeaderName = HeaderName::from_static("connect-protocol-version");
 const GRPC_ESCAPED: &AsciiSet = &CONTROLS.add(b'%').add(b' ');
-
-/// What the form of a refusal depends on in the request.
-#[derive(Clone, Default)]
-pub(super) struct Caller {
-    protocol: Protocol,
-    is_browser: bool,
-}
-
-/// Those with a content type answer in the request's own.
-#[derive(Clone, Default)]
-enum Protocol {
-    #[default]
-    Http,
-    /// gRPC or gRPC-Web.
-    Grpc(HeaderValue),
-    ConnectUnary,
-    ConnectStream(HeaderValue),
-}
-
-impl Caller {
-    pub(super) fn of(request: &Parts) -> Self {
-        let Parts { method, headers, uri, .. } = request;
-        let posted = if method == Method::POST { headers.get(CONTENT_TYPE) } else { None };
-        let protocol = match posted {
-            Some(it) if starts_with(it, "application/grpc") => Protocol::Grpc(it.clone()),
-            Some(it) if starts_with(it, "application/connect+") => {
-                Protocol::ConnectStream(it.clone())
-            }
-            Some(it)
-                if starts_with(it, "application/proto")
-                    && it.len() == "application/proto".len() =>
-            {
-                Protocol::ConnectUnary
-            }
-            Some(_) if headers.contains_key(CONNECT_VERSION) => Protocol::ConnectUnary,
-            None if uri
-                .query()
-                .is_some_and(|it| it.split('&').any(|pair| pair == "connect=v1")) =>
-            {
-                Protocol::ConnectUnary
-            }
-            _ => Protocol::Http,
-        };
-        Self { protocol, is_browser: headers.contains_key(ORIGIN) }
-    }
-}
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]

@@ -2,9 +2,11 @@
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, StatusCode, header::CONTENT_TYPE, response};
+use http::{HeaderMap, StatusCode, header::CONTENT_TYPE, response};
 use http_body::Frame;
 use serde_json::Value;
+
+use super::caller::starts_with;
 
 /// The flag of the message that holds gRPC-Web's trailers.
 const WEB_TRAILERS: u8 = 0x80;
@@ -114,12 +116,4 @@ fn is_success(flags: u8, content: &[u8]) -> bool {
         }
         _ => false,
     }
-}
-
-/// Whether a content type starts with `start`, in any case.
-pub(super) fn starts_with(content_type: &HeaderValue, start: &str) -> bool {
-    content_type
-        .as_bytes()
-        .get(..start.len())
-        .is_some_and(|it| it.eq_ignore_ascii_case(start.as_bytes()))
 }

@@ -2,17 +2,20 @@
 
 use std::{
     ops::RangeInclusive,
-    sync::{Arc, atomic::AtomicBool},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use http::{request, response};
-use tidegate_core::{BoxFuture, Quota};
+use tidegate_core::{BoxFuture, Key, Quota};
 use tidegate_memory::LogThrottle;
 
 use super::{
     address::{Client, ClientIp, Proxies},
-    diagnosis::{Diagnosis, take_over},
-    key_by::{KeyPart, OfRequest},
+    diagnosis::{Diagnosis, is_first_time, take_over},
+    key_by::{KeyFn, KeyPart, OfRequest},
     ranges::Ranges,
     routes::RouteTable,
     style::Style,
@@ -111,6 +114,37 @@ impl HttpRule {
             request.extensions.remove::<ClientIp>();
             is_exempt.0(&request)
         })
+    }
+
+    /// Warns, once, if the rule refused `request` by an address that stood in for a part of its key.
+    /// That key has `addresses` in all.
+    pub(super) fn note_missing_key(
+        &self,
+        rule: &str,
+        addresses: usize,
+        layers_key: Option<&KeyFn>,
+        request: &request::Parts,
+    ) {
+        let is_missing = |part: &&KeyPart| {
+            !part.is_address() && !part.append_value(request, None, &mut Key::default())
+        };
+        let missing = match (&self.key, layers_key) {
+            _ if self.has_warned_of_missing_key.load(Relaxed) => None,
+            (Some(parts), _) if addresses > parts.iter().filter(|it| it.is_address()).count() => {
+                parts.iter().find(is_missing).map(|part| part.source.to_string())
+            }
+            (None, Some(key_of)) if key_of(request).is_none() => Some("key".into()),
+            _ => None,
+        };
+        if let Some(missing) = missing.filter(|_| is_first_time(&self.has_warned_of_missing_key)) {
+            tracing::warn!(
+                target: "tidegate",
+                rule,
+                "a request had no {missing}, so it was counted and refused by its address. If it \
+                 should have had one, check that this layer is inside the one that authenticates \
+                 or routes; a `required` key makes this an error",
+            );
+        }
     }
 
     pub(crate) fn has_refunds(&self) -> bool {
