@@ -6,7 +6,7 @@ use tidegate_core::Reading;
 
 use super::{
     context::Context,
-    headers::{is_another_refusal, write_headers, write_lists},
+    headers::{is_another_refusal, write_lists, write_numbers},
     rpc_ending::{RpcEnding, grpc_succeeded},
     rules::HttpRules,
     style::Style,
@@ -119,8 +119,11 @@ pub(super) fn add_headers<B>(
         return add_merged_headers(context, refunded, inner, response);
     }
     let tightest = Demand::tightest(demands);
-    let rule = &snapshot.policy(tightest.rule).name;
-    write_headers(&tightest.standing(), rule, style, response.headers_mut());
+    write_numbers(&tightest.standing(), style, response.headers_mut());
+    if let Some(list) = style.list.filter(|_| tightest.standing().is_enforced()) {
+        let item = (&*snapshot.policy(tightest.rule).name, tightest.standing());
+        write_lists(&[item], list, response.headers_mut());
+    }
 }
 
 /// [`add_headers`] where this layer's demands alone do not tell it all.
@@ -157,7 +160,7 @@ fn add_merged_headers<B>(
     let tightest =
         if is_final { inner } else { own.chain(outer).chain(inner).reduce(Decision::tighter) };
     let Some(tightest) = tightest else { return };
-    write_headers(&tightest.standing, tightest.rule(), style, response.headers_mut());
+    write_numbers(&tightest.standing, style, response.headers_mut());
     list_rules(&tightest, &listed, context, response.headers_mut());
     if has_others {
         response.extensions_mut().insert(InnerDecision { decision: tightest, is_final, listed });
@@ -193,7 +196,7 @@ fn list_rules(
     let all = [tightest].into_iter().chain(others).map(|it| (it.rule(), it.standing));
     let enforced = all.filter(|(name, standing)| standing.is_enforced() && names.insert(*name));
     let listed = Vec::from_iter(enforced.take(MOST_LISTED));
-    if listed.len() > 1 && headers.try_reserve(2).is_ok() {
+    if !listed.is_empty() {
         write_lists(&listed, style, headers);
     }
 }

@@ -30,6 +30,9 @@ const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
 
 /// Writes the IETF draft's two RFC 9651 lists, with an item for each rule's name and standing.
 pub(super) fn write_lists(rules: &[(&str, Standing)], style: HeaderStyle, to: &mut HeaderMap) {
+    if to.try_reserve(2).is_err() {
+        return;
+    }
     let (left, until) =
         if style == HeaderStyle::IetfDraft12 { (";a=", ";w=") } else { (";r=", ";t=") };
     let policies = || {
@@ -111,7 +114,7 @@ impl Decision {
     pub fn headers(&self) -> HeaderMap {
         let mut headers = HeaderMap::new();
         let style = &HttpRules::of(&self.snapshot).style;
-        write_headers(&self.standing, self.rule(), style, &mut headers);
+        write_headers(self, style, &mut headers);
         if !self.is_allowed() {
             write_retry_headers(self.standing.wait(), &mut headers);
         }
@@ -119,23 +122,28 @@ impl Decision {
     }
 }
 
-/// Writes the standing under `rule` in each of `style`'s families, replacing what is there.
+/// Writes `decision` in each of `style`'s families, replacing what is there.
+pub(super) fn write_headers(decision: &Decision, style: &Style, to: &mut HeaderMap) {
+    write_numbers(&decision.standing, style, to);
+    if let Some(list) = style.list.filter(|_| decision.standing.is_enforced()) {
+        write_lists(&[(decision.rule(), decision.standing)], list, to);
+    }
+}
+
+/// Writes the limit, what remains and the reset, in those of `style`'s families that have them.
 #[inline(always)]
-pub(super) fn write_headers(standing: &Standing, rule: &str, style: &Style, to: &mut HeaderMap) {
-    // A map that is at its largest size already gets no headers rather than a panic.
-    if !standing.is_enforced() || to.try_reserve(style.header_count).is_err() {
-        return;
-    }
-    if let Some(list) = style.list {
-        write_lists(&[(rule, *standing)], list, to);
-    }
+pub(super) fn write_numbers(standing: &Standing, style: &Style, to: &mut HeaderMap) {
     // Clients read the three numbers as a rate, which free permits are not.
-    if standing.quota.is_in_flight() && standing.reading.ok {
+    if !standing.is_enforced() || (standing.quota.is_in_flight() && standing.reading.ok) {
         return;
     }
     let (outcome, limit) = (standing.outcome_for_client(), standing.limit());
     let reset_epoch = outcome.reset_micros().div_ceil(1_000_000);
     let remaining = outcome.remaining().min(limit);
+    // A map that is at its largest size already gets no headers rather than a panic.
+    if to.try_reserve(style.header_count).is_err() {
+        return;
+    }
     if style.has_x_headers {
         insert_numbers([X_LIMIT, X_REMAINING, X_RESET], limit, remaining, reset_epoch, to);
     }
