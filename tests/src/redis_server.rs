@@ -94,6 +94,10 @@ impl Redis {
     }
 
     /// Runs one command.
+    ///
+    /// # Errors
+    ///
+    /// The server's own, or that it cannot be reached.
     pub fn try_run<T: FromRedisValue>(&self, words: &[&str]) -> RedisResult<T> {
         redis::Cmd::new().arg(words).query(&mut redis::Client::open(self.url())?.get_connection()?)
     }
