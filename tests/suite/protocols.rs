@@ -17,22 +17,39 @@ use tower::{Layer, ServiceExt};
 
 use crate::support::{Site, api, behind, http_client, serve};
 
-on_each_store!(http_and_grpc_share_a_limit,);
+on_each_store!(http_and_grpc_share_a_limit, tonics_successes_are_refunded_and_its_failures_are_not,);
 
-async fn http_and_grpc_share_a_limit(site: Site) {
-    let layer = RateLimitLayer::new(site.limiter(api(Rule::new(3, "1m").message("Größe zählt"))));
-    let url = serve(behind(layer.clone())).await;
+/// A client of tonic's health service, which runs behind `layer`.
+fn health_behind(layer: RateLimitLayer) -> HealthClient<Channel> {
     let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap();
     let channel = Channel::from_shared(format!("http://{}", incoming.local_addr().unwrap()))
         .unwrap()
         .connect_lazy();
     let (_reporter, health) = tonic_health::server::health_reporter();
-    tokio::spawn(Server::builder().layer(layer.clone()).serve_with_incoming(health, incoming));
+    tokio::spawn(Server::builder().layer(layer).serve_with_incoming(health, incoming));
+    HealthClient::new(channel)
+}
+
+async fn tonics_successes_are_refunded_and_its_failures_are_not(site: Site) {
+    let limiter = site.limiter(api(Rule::new(1, "1m").refund_status("2xx")));
+    let mut client = health_behind(RateLimitLayer::new(limiter));
+    for _ in 0..5 {
+        client.check(HealthCheckRequest::default()).await.unwrap();
+    }
+    for code in [tonic::Code::NotFound, tonic::Code::ResourceExhausted] {
+        let unknown = HealthCheckRequest { service: "unknown".into() };
+        assert_eq!(client.check(unknown).await.unwrap_err().code(), code);
+    }
+}
+
+async fn http_and_grpc_share_a_limit(site: Site) {
+    let layer = RateLimitLayer::new(site.limiter(api(Rule::new(3, "1m").message("Größe zählt"))));
+    let url = serve(behind(layer.clone())).await;
+    let mut client = health_behind(layer.clone());
 
     for _ in 0..2 {
         assert_eq!(http_client().get(&url).send().await.unwrap().status(), 200);
     }
-    let mut client = HealthClient::new(channel);
     client.check(HealthCheckRequest::default()).await.unwrap();
     let from_layer = client.check(HealthCheckRequest::default()).await.unwrap_err();
     let from_handler =
