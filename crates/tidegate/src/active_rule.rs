@@ -5,12 +5,14 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError, RwLock, atomic::Ordering::Rel
 use smallvec::SmallVec;
 use tidegate_core::{Ask, CheckError, Micros, Op, Quota};
 use tidegate_memory::{Bounds, Entry, MemoryStore, Table, TimeSource};
+use tidegate_store::lock;
 
 use crate::{
     carry_over::History,
-    demand::{Demand, Failure, Source},
+    demand::{Demand, Failure},
     limits::{ScopeId, ScopesInUse},
     policy::Policy,
+    standing::Source,
     telemetry::{self, RuleTelemetry, Verdict},
 };
 
@@ -68,7 +70,7 @@ impl ActiveRule {
         let history = self.history.after_change(limits, penalties, &self.other_kinds(), now);
         // A key takes a place for each of its counters.
         let max_keys = policy.bounds.max_keys.saturating_mul(1 + history.most_formers());
-        let mut reloads = self.seen.reloads.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut reloads = lock(&self.seen.reloads);
         *reloads = reloads.wrapping_add(1);
         self.table.set_bounds(Bounds { max_keys, ..policy.bounds });
         Self {
@@ -87,7 +89,7 @@ impl ActiveRule {
             return Some(history);
         }
         history.has_ended.store(true, Relaxed);
-        let reloads = self.seen.reloads.lock().unwrap_or_else(PoisonError::into_inner);
+        let reloads = lock(&self.seen.reloads);
         if *reloads == self.reloads {
             self.table.set_bounds(self.policy.bounds);
         }

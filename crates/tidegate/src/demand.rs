@@ -2,8 +2,10 @@
 
 use tidegate_core::{Ask, Key, LogSummary, Outcome, Quota, Reading, Usage};
 
-pub(crate) use crate::standing::Source;
-use crate::{cause::Cause, standing::Standing};
+use crate::{
+    cause::Cause,
+    standing::{Source, Standing},
+};
 
 /// What one rule asks of one key's counter and, once it has run, the answer.
 #[derive(Clone)]

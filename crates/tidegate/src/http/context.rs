@@ -1,8 +1,9 @@
 //! What a layer knows of a request. Inner layers and extractors find it in the extensions.
 
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use http::request::Parts;
+use tidegate_store::lock;
 
 use super::{
     address::{Client, ClientIp, Trust},
@@ -166,7 +167,7 @@ impl Context {
     }
 
     pub(super) fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger.get_or_init(Box::default).lock().unwrap_or_else(PoisonError::into_inner)
+        lock(self.ledger.get_or_init(Box::default))
     }
 
     /// The receipts of the rules that are `wanted`. Each can be taken once. Permits have none.

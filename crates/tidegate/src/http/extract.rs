@@ -17,8 +17,9 @@ use super::{
     finish::tell_outer_layers,
 };
 use crate::{
-    demand::{Demand, Source},
+    demand::Demand,
     limiter::{Admitted, Decision, Error, Permit, Receipt, admitted},
+    standing::Source,
 };
 
 fn context<'a>(request: &'a Parts, extractor: &str) -> Result<&'a Arc<Context>, Error> {

@@ -13,8 +13,9 @@ use super::{
     rules::{HttpRules, QuotaFn},
 };
 use crate::{
-    demand::{Demand, Source},
+    demand::Demand,
     limiter::{Claims, Snapshot, choose_quota},
+    standing::Source,
 };
 
 pub(super) type QuotaLookup = BoxFuture<'static, Option<Quota>>;

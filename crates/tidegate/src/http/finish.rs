@@ -12,8 +12,9 @@ use super::{
     style::Style,
 };
 use crate::{
-    demand::{Demand, Source},
+    demand::Demand,
     limiter::{Admission, Decision, Receipt},
+    standing::Source,
 };
 
 /// Keeps both IETF lists inside the 4 KB that nginx allows the head of a response.

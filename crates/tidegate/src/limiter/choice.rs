@@ -14,8 +14,9 @@ use super::snapshot::Snapshot;
 use crate::{
     active_rule::ActiveRule,
     carry_over::{Counted, History, spent_at, under_new_limit},
-    demand::{Demand, FormerCounter, Source},
+    demand::{Demand, FormerCounter},
     limits::{OWN, Scope, ScopeId},
+    standing::Source,
 };
 
 /// What the caller knows that can change a demand's quota, besides its key.

@@ -8,7 +8,8 @@ use tidegate_core::{Key, Op, Reading};
 use super::{decision::Decision, error::Error, snapshot::Snapshot};
 use crate::{
     active_rule::run_in_memory,
-    demand::{Demand, Failure, Source},
+    demand::{Demand, Failure},
+    standing::Source,
     telemetry::Verdict,
 };
 

@@ -12,9 +12,9 @@ use tidegate_core::Micros;
 
 use super::snapshot::Snapshot;
 use crate::{
-    demand::{Demand, Source},
+    demand::Demand,
     policy::Policy,
-    standing::Standing,
+    standing::{Source, Standing},
 };
 
 /// Whether a request passed, and where its key now stands under the tightest rule.

@@ -2,11 +2,12 @@
 
 use std::{
     hash::BuildHasher,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Mutex, MutexGuard},
 };
 
 use foldhash::{HashMap, quality::RandomState};
 use tidegate_core::{Key, Quota};
+use tidegate_store::lock;
 
 const SHARDS: usize = 16;
 /// So about the last 50,000 keys with a plan are remembered, and at most twice as many.
@@ -28,7 +29,7 @@ struct Generations {
 impl LastPlans {
     fn shard(&self, rule: &str, key: &Key) -> (u64, MutexGuard<'_, Generations>) {
         let id = self.hasher.hash_one((rule, key.as_bytes()));
-        (id, self.shards[id as usize % SHARDS].lock().unwrap_or_else(PoisonError::into_inner))
+        (id, lock(&self.shards[id as usize % SHARDS]))
     }
 
     /// Keys without a plan take no room, so a flood of them pushes no customer out.

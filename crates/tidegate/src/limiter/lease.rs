@@ -14,10 +14,7 @@ use tidegate_core::{Micros, Op};
 use tidegate_memory::{Lock, TimeSource};
 
 use super::snapshot::Snapshot;
-use crate::{
-    demand::{Demand, Source},
-    runtime,
-};
+use crate::{demand::Demand, runtime, standing::Source};
 
 /// A lease is this many ticks long. Renewals fall on ticks, so that they reach the store in batches.
 const TICKS: u64 = 30;

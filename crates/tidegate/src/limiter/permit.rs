@@ -12,10 +12,7 @@ use super::{
     lease::{Lease, Release},
     snapshot::Snapshot,
 };
-use crate::{
-    active_rule::run_in_memory,
-    demand::{Demand, Source},
-};
+use crate::{active_rule::run_in_memory, demand::Demand, standing::Source};
 
 /// A place among a rule's requests in flight. It is freed when the last clone is dropped.
 ///

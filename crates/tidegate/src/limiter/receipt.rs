@@ -5,10 +5,7 @@ use std::{fmt, slice, sync::Arc};
 use tidegate_core::{Ask, Op};
 
 use super::{admission::Admission, decision::Decision, error::Error, snapshot::Snapshot};
-use crate::{
-    active_rule::run_in_memory,
-    demand::{Demand, Source},
-};
+use crate::{active_rule::run_in_memory, demand::Demand, standing::Source};
 
 /// A charge that can be refunded or settled, once. Dropping the receipt keeps the charge.
 ///

@@ -2,11 +2,12 @@
 
 use std::{
     collections::VecDeque,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+    sync::{Arc, Mutex, MutexGuard, Weak},
 };
 
 use foldhash::HashMap;
 use tidegate_core::{ConfigError, Micros};
+use tidegate_store::lock;
 
 use super::snapshot::{Attachment, Backend, Current, Snapshot};
 use crate::{active_rule::ActiveRule, carry_over::spent_at, policy::Policy};
@@ -99,6 +100,6 @@ impl LiveRules {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 }

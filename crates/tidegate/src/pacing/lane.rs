@@ -2,13 +2,14 @@
 
 use std::{
     pin::pin,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard},
     time::Duration,
 };
 
 use futures_util::future::{Either, select};
 use tidegate_core::{CheckError, Micros};
 use tidegate_memory::TimeSource;
+use tidegate_store::lock;
 use tokio::sync::{Notify, futures::Notified};
 
 use super::{
@@ -52,7 +53,7 @@ impl Lane {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.state)
     }
 
     /// Changes the state, and wakes the calls that the change concerns.

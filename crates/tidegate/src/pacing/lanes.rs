@@ -5,11 +5,12 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use http::{Method, Uri};
 use tidegate_core::{Digest, Key, Micros};
+use tidegate_store::lock;
 
 use super::{
     advice::Advice,
@@ -91,7 +92,7 @@ impl Lanes {
     }
 
     fn get(&self, id: (Digest, Part), now: Micros, new: impl FnOnce() -> Lane) -> Arc<Lane> {
-        let mut table = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut table = lock(&self.0);
         let lane = table.lanes.entry(id).or_insert_with(|| Arc::new(new())).clone();
         if table.lanes.len() > table.sweep_at.max(FIRST_SWEEP) {
             table.sweep(now);

@@ -12,7 +12,7 @@ use tidegate_core::{Ask, Micros, Op, Reading, Record};
 use tidegate_store::lock;
 
 use super::last_read::{Forecast, LastRead};
-use crate::demand::{Demand, Source};
+use crate::{demand::Demand, standing::Source};
 
 const SHARDS: usize = 32;
 /// About 100,000 counters in all.

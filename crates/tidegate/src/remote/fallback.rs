@@ -14,8 +14,9 @@ use super::{
 };
 use crate::{
     active_rule::{ActiveRule, run_in_memory},
-    demand::{Demand, Failure, Source},
+    demand::{Demand, Failure},
     policy::OnStoreError,
+    standing::Source,
 };
 
 /// The counters in this process's memory, as one call sees them.

@@ -20,8 +20,9 @@ use tidegate_store::{Item, Store};
 
 use crate::{
     active_rule::{ActiveRule, run_in_memory},
-    demand::{Demand, Failure, Source},
+    demand::{Demand, Failure},
     runtime,
+    standing::Source,
 };
 
 #[derive(Clone)]
