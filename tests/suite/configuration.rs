@@ -95,3 +95,19 @@ fn an_error_quotes_only_an_excerpt_of_long_input() {
         assert!(shown.len() < 2_000 && error.to_string().contains(cause), "{shown:.500}");
     }
 }
+
+#[test]
+fn a_quota_deserializes_as_a_rule_writes_it() {
+    let read = |value| serde_json::from_value::<Quota>(value).map_err(|error| error.to_string());
+    assert_eq!(read(json!({ "limit": 5, "window": "15 min" })).ok(), Quota::new(5, "15m").ok());
+    let bucket =
+        json!({ "limit": "7", "window": "1s", "algorithm": "token-bucket", "capacity": 9 });
+    assert_eq!(read(bucket).ok(), Quota::token_bucket(7, "1s").unwrap().capacity(9).ok());
+    for (value, field) in [
+        (json!({ "limit": 0, "window": "1m" }), "limit"),
+        (json!({ "limit": 1 }), "window"),
+        (json!({ "limit": 1, "window": "1m", "brust": 1 }), "brust"),
+    ] {
+        assert!(read(value).unwrap_err().contains(field), "{field}");
+    }
+}

@@ -10,6 +10,7 @@ mod alone;
 mod batching;
 mod calendar;
 mod clocks;
+mod compiler_advice;
 mod configuration;
 // The example as it was released, which must pass today's conformance suite.
 #[allow(dead_code)]
@@ -33,6 +34,7 @@ mod readiness;
 mod redis_faults;
 mod redis_services;
 mod redis_store;
+mod refusal_hook;
 mod reloads;
 mod responses;
 mod routes;

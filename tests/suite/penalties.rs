@@ -1,4 +1,4 @@
-//! A penalty punishes only real excess.
+//! When a penalty starts and ends. It punishes only real excess.
 
 use std::{net::Ipv4Addr, ops::Range, sync::Arc, time::Duration};
 
@@ -12,6 +12,8 @@ use tower::ServiceExt;
 use crate::support::{Log, Site, api, from, passes, peer, request, send, statuses};
 
 on_each_store!(
+    a_penalty_is_not_extended_and_a_reset_lifts_it,
+    a_penalty_starts_only_on_the_rule_that_refused,
     six_logins_at_once_earn_a_penalty_only_if_they_are_wrong,
     a_refund_that_comes_after_the_window_still_lifts_the_penalty,
     a_kept_receipt_sheds_no_penalty_that_other_charges_earned,
@@ -21,6 +23,46 @@ on_each_store!(
 fn five_then_blocked(algorithm: Algorithm) -> Rule {
     let rule = Rule::of(algorithm, 5, "15m").block_for("1h");
     if algorithm == Algorithm::Gcra { rule.burst(4) } else { rule }
+}
+
+async fn a_penalty_is_not_extended_and_a_reset_lifts_it(site: Site) {
+    for algorithm in Algorithm::ALL {
+        let limiter = site.limiter(api(Rule::of(algorithm, 1, "1m").block_for("1h")));
+        let wait = async || {
+            limiter.check("api", "key").await.unwrap().retry_after().map(|wait| wait.as_secs())
+        };
+        for (second, expected) in [
+            (0.0, None),
+            (10.0, Some(3_600)),
+            (3_000.0, Some(610)),
+            (3_610.0, None),
+            (3_610.0, Some(3_600)),
+        ] {
+            site.at(second);
+            assert_eq!(wait().await, expected, "{algorithm} at {second}");
+        }
+        assert!(limiter.reset("api", "key").await.unwrap());
+        assert_eq!(wait().await, None);
+    }
+}
+
+async fn a_penalty_starts_only_on_the_rule_that_refused(site: Site) {
+    let app = site.app(api(Rule::new(1, "1m")).rule("strict", Rule::new(5, "1m").block_for("1h")));
+    assert_eq!(statuses(&app, ["/"; 2].map(request)).await, [200, 429]);
+    site.at(60.0);
+    assert_eq!(send(&app, request("/")).await.status, 200);
+
+    let limiter = site.limiter(api(Rule::new(1, "1m").block_for("1h")));
+    let wait = || limiter.query("api", "key").longest_wait(Duration::ZERO).wait();
+    assert!(wait().await.is_ok() && wait().await.is_err());
+    assert_eq!(
+        limiter.peek("api", "key").await.unwrap().retry_after(),
+        Some(Duration::from_secs(60))
+    );
+    assert_eq!(
+        limiter.check("api", "key").await.unwrap().retry_after(),
+        Some(Duration::from_secs(3_600))
+    );
 }
 
 async fn six_logins_at_once_earn_a_penalty_only_if_they_are_wrong(site: Site) {

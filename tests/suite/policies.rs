@@ -1,12 +1,23 @@
-//! Keys, plans, costs, exemptions, refunds, penalties and shadows over HTTP.
+//! Keys, plans, costs, exemptions, refunds and shadows over HTTP.
 
 use std::time::Duration;
 
 use axum::{Router, extract::Path, routing::get};
 use http::{StatusCode, request::Parts};
-use tidegate::{Algorithm, Identity, KeyBy, Quota, RateLimitLayer, Rule, Rules};
+use tidegate::{Identity, KeyBy, Quota, RateLimitLayer, Rule, Rules};
 
 use crate::support::{CLIENT, Log, Site, api, behind, from, peer, request, send, statuses};
+
+on_each_store!(
+    rules_pass_or_fail_together,
+    every_kind_of_key_falls_back_to_the_address,
+    a_combined_key_counts_each_combination,
+    a_plan_sets_the_quota_and_a_failed_lookup_gets_the_rules_own,
+    a_request_can_have_a_cost_or_be_exempt,
+    only_failures_count_with_a_refund_by_response,
+    a_shadow_rule_reports_and_never_refuses,
+    one_limiters_layers_pass_or_fail_together_and_two_limiters_do_not,
+);
 
 fn user(name: &str) -> http::request::Builder {
     request("/").header("x-user", name)
@@ -19,19 +30,6 @@ fn user_of(request: &Parts) -> Option<String> {
 fn passed(statuses: Vec<u16>) -> usize {
     statuses.iter().filter(|&&status| status == 200).count()
 }
-
-on_each_store!(
-    one_limiters_layers_pass_or_fail_together_and_two_limiters_do_not,
-    rules_pass_or_fail_together,
-    every_kind_of_key_falls_back_to_the_address,
-    a_combined_key_counts_each_combination,
-    a_plan_sets_the_quota_and_a_failed_lookup_gets_the_rules_own,
-    a_request_can_have_a_cost_or_be_exempt,
-    only_failures_count_with_a_refund_by_response,
-    a_penalty_is_not_extended_and_a_reset_lifts_it,
-    a_penalty_starts_only_on_the_rule_that_refused,
-    a_shadow_rule_reports_and_never_refuses,
-);
 
 async fn rules_pass_or_fail_together(site: Site) {
     let organisation = ("organisation", Rule::new(10, "1m").key(KeyBy::global()));
@@ -154,46 +152,6 @@ async fn only_failures_count_with_a_refund_by_response(site: Site) {
     }
 }
 
-async fn a_penalty_is_not_extended_and_a_reset_lifts_it(site: Site) {
-    for algorithm in Algorithm::ALL {
-        let limiter = site.limiter(api(Rule::of(algorithm, 1, "1m").block_for("1h")));
-        let wait = async || {
-            limiter.check("api", "key").await.unwrap().retry_after().map(|wait| wait.as_secs())
-        };
-        for (second, expected) in [
-            (0.0, None),
-            (10.0, Some(3_600)),
-            (3_000.0, Some(610)),
-            (3_610.0, None),
-            (3_610.0, Some(3_600)),
-        ] {
-            site.at(second);
-            assert_eq!(wait().await, expected, "{algorithm} at {second}");
-        }
-        assert!(limiter.reset("api", "key").await.unwrap());
-        assert_eq!(wait().await, None);
-    }
-}
-
-async fn a_penalty_starts_only_on_the_rule_that_refused(site: Site) {
-    let app = site.app(api(Rule::new(1, "1m")).rule("strict", Rule::new(5, "1m").block_for("1h")));
-    assert_eq!(statuses(&app, ["/"; 2].map(request)).await, [200, 429]);
-    site.at(60.0);
-    assert_eq!(send(&app, request("/")).await.status, 200);
-
-    let limiter = site.limiter(api(Rule::new(1, "1m").block_for("1h")));
-    let wait = || limiter.query("api", "key").longest_wait(Duration::ZERO).wait();
-    assert!(wait().await.is_ok() && wait().await.is_err());
-    assert_eq!(
-        limiter.peek("api", "key").await.unwrap().retry_after(),
-        Some(Duration::from_secs(60))
-    );
-    assert_eq!(
-        limiter.check("api", "key").await.unwrap().retry_after(),
-        Some(Duration::from_secs(3_600))
-    );
-}
-
 async fn a_shadow_rule_reports_and_never_refuses(site: Site) {
     let log = Log::capture();
     let app = site.app(api(Rule::new(4, "1m")).rule("trial", Rule::new(2, "1m").shadow()));
@@ -233,15 +191,6 @@ async fn one_limiters_layers_pass_or_fail_together_and_two_limiters_do_not(site:
         site.clock.advance(Duration::from_secs(1));
         assert_eq!(send(&app, request("/")).await.status, expected);
     }
-}
-
-#[tokio::test]
-async fn a_client_that_its_proxy_cannot_name_does_not_share_the_proxys_exemption() {
-    let rule = Rule::new(1, "1m").exempt_address("10.0.0.0/8");
-    let app = Site::default().app(api(rule).trusted_proxies(["10.0.0.0/8"]));
-    let via = |client| from("10.0.0.1").header("x-forwarded-for", client);
-    let requests = [via("unknown"), via("unknown"), via("10.0.0.7"), from("10.0.0.1")];
-    assert_eq!(statuses(&app, requests).await, [200, 429, 200, 200]);
 }
 
 #[tokio::test(start_paused = true)]

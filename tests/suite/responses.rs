@@ -6,7 +6,8 @@ use axum::{
 };
 use http::HeaderValue;
 use serde_json::json;
-use tidegate::{BodyStyle, HeaderStyle, RateLimitLayer, Rule, Rules, WhenFull};
+use tidegate::{BodyStyle, Decision, Error, HeaderStyle, RateLimitLayer, Rule, Rules, WhenFull};
+use tower::ServiceExt;
 use tower_http::cors::CorsLayer;
 
 use crate::support::{Reply, Site, api, from, request, send, statuses};
@@ -120,7 +121,7 @@ async fn each_body_style_keeps_a_message_as_text() {
     let expected = json!({ "type": kind, "title": "Too Many Requests", "status": 429, "detail": AWKWARD, "violated-policies": ["api"] });
     assert_eq!(problem.json(), expected);
 
-    let render = |error: &tidegate::Error| format!("{:?}", error.decision().unwrap().retry_after());
+    let render = |error: &Error| format!("{:?}", error.decision().unwrap().retry_after());
     let custom = styled(BodyStyle::custom(HeaderValue::from_static("text/plain"), render)).await;
     assert_eq!(
         (custom.status, custom.header("content-type"), &*custom.body),
@@ -326,4 +327,14 @@ async fn a_script_on_another_origin_can_read_a_grpc_web_status() {
     let exposed = Vec::from_iter(reply.header("access-control-expose-headers").split(", "));
     assert_eq!(reply.header("grpc-status"), "8");
     assert!(exposed.contains(&"grpc-status") && exposed.contains(&"grpc-message"));
+}
+
+#[tokio::test]
+async fn a_refusal_carries_its_decision_and_a_custom_body_can_read_the_message() {
+    let render = |error: &Error| error.message().unwrap().into_owned();
+    let body = BodyStyle::custom(HeaderValue::from_static("text/plain"), render);
+    let app = Site::default().app(api(Rule::new(0, "1m").message("Closed.")).body(body));
+    let response = app.clone().oneshot(request("/").body(String::new()).unwrap()).await.unwrap();
+    assert_eq!(response.extensions().get::<Decision>().unwrap().rule(), "api");
+    assert_eq!(send(&app, request("/")).await.body, "Closed.");
 }
