@@ -13,6 +13,7 @@ use crate::support::{Site, api, behind, from, request, send, statuses};
 
 on_each_store!(the_layer_and_direct_calls_group_ipv6_by_one_prefix);
 
+/// An app that answers with the client's address.
 fn echo(rules: RulesBuilder) -> Router {
     let echo = async |ClientIp(address): ClientIp| address.to_string();
     Router::new().fallback(echo).layer(RateLimitLayer::new(rules.build().unwrap()))
@@ -35,6 +36,7 @@ async fn assert_clients(header: &str, cases: &[(&[&str], &str)]) {
 
 type Headers = &'static [(&'static str, &'static str)];
 
+/// A request from `peer` with these headers.
 fn sent(peer: &str, headers: Headers) -> http::request::Builder {
     headers.iter().fold(from(peer), |request, (name, value)| request.header(*name, *value))
 }

@@ -7,7 +7,7 @@ use tidegate::{
     store::conformance::CALENDAR,
 };
 
-use crate::support::{Site, api, passes, request, send};
+use crate::support::{Site, api, assert_bad_field, passes, reload, request, send};
 
 on_each_store!(
     a_rules_file_ends_each_period_where_the_model_does,
@@ -17,10 +17,9 @@ on_each_store!(
     a_reload_from_a_window_to_a_period_keeps_what_was_used,
 );
 
-/// Seconds since the epoch.
+/// The seconds since the epoch at a time in UTC.
 fn utc(time: &str) -> u64 {
-    let time = humantime::parse_rfc3339_weak(time).unwrap();
-    time.duration_since(SystemTime::UNIX_EPOCH).unwrap().as_secs()
+    seconds(humantime::parse_rfc3339_weak(time).unwrap())
 }
 
 fn seconds(time: SystemTime) -> u64 {
@@ -104,11 +103,9 @@ async fn a_refund_goes_back_to_the_period_that_was_charged(site: Site) {
 async fn a_reload_from_a_window_to_a_period_keeps_what_was_used(site: Site) {
     let limiter = site.limiter(api(Rule::fixed_window(5, "30d")));
     assert_eq!(passes(&limiter, 3).await, 3);
-    limiter.reload(api(Rule::calendar(5, Period::Month)).build().unwrap()).unwrap();
+    reload(&limiter, api(Rule::calendar(5, Period::Month)));
     assert_eq!(passes(&limiter, 5).await, 2);
-    limiter
-        .reload(api(Rule::calendar(6, Period::Month).anchor("1970-01-20")).build().unwrap())
-        .unwrap();
+    reload(&limiter, api(Rule::calendar(6, Period::Month).anchor("1970-01-20")));
     assert_eq!(passes(&limiter, 5).await, 1);
 }
 
@@ -173,8 +170,6 @@ fn a_mistake_names_its_field() {
         ("window = '1h'\nanchor = '2026-01-31'", "anchor", "period"),
         ("window = '1 month'", "window", "feature `calendar`"),
     ] {
-        let error = file(&format!("limit = 5\n{fields}")).unwrap_err();
-        assert_eq!((error.rule(), error.field()), (Some("api"), field), "{error}");
-        assert!(error.to_string().contains(words), "{error}");
+        assert_bad_field(&format!("limit = 5\n{fields}"), field, words);
     }
 }

@@ -11,15 +11,15 @@ use tidegate::{
     Rule,
 };
 
-use crate::support::{Site, api, request, send, statuses};
+use crate::support::{Site, api, peer, request, send, statuses};
 
 on_each_store!(
-    a_guards_charge_is_refunded_by_response_or_through_its_receipt,
     a_handler_sees_the_decision,
     the_guard_and_limit_give_the_layers_own_refusal,
     a_receipt_is_settled_once_and_after_the_response,
     the_status_route_shows_the_callers_own_standing,
     the_status_route_spends_nothing_under_the_layer_either,
+    a_guards_charge_is_refunded_by_response_or_through_its_receipt,
 );
 
 async fn a_handler_sees_the_decision(site: Site) {
@@ -115,7 +115,7 @@ async fn the_status_route_shows_the_callers_own_standing(site: Site) {
         assert_eq!(send(&app, status("b")).await.json()["remaining"], 1);
         assert_eq!(send(&app, status("a").header("x-paid", "1")).await.json()["remaining"], 8);
         assert_eq!(
-            send(&app, status("a").extension(crate::support::peer("10.0.0.1"))).await.json()["allowed"],
+            send(&app, status("a").extension(peer("10.0.0.1"))).await.json()["allowed"],
             true
         );
     }

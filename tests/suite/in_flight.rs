@@ -20,7 +20,7 @@ use tidegate::{
 };
 use tower::ServiceExt;
 
-use crate::support::{Site, api, from, request, send};
+use crate::support::{Site, api, assert_bad_field, from, reload, request, send};
 
 on_each_store!(
     dropping_a_permit_frees_it_for_the_very_next_call,
@@ -215,21 +215,20 @@ async fn plans_overrides_and_quotas_from_code_set_the_cap(site: Site) {
 
 async fn a_reload_keeps_the_permits_that_are_held(site: Site) {
     let limiter = site.limiter(api(Rule::in_flight(2)));
-    let reload = |rule: Rule| drop(limiter.reload(api(rule).build().unwrap()).unwrap());
     let mut permits = hold_all(&limiter).await;
-    reload(Rule::in_flight(3).lease("5s"));
+    reload(&limiter, api(Rule::in_flight(3).lease("5s")));
     permits.extend(hold_all(&limiter).await);
     assert_eq!(permits.len(), 3);
-    reload(Rule::in_flight(1).lease("2m").named_plan("pro", Terms::new().limit(9)));
+    reload(&limiter, api(Rule::in_flight(1).lease("2m").named_plan("pro", Terms::new().limit(9))));
     while let Some(permit) = permits.pop() {
         assert!(hold(&limiter).await.is_none());
         drop(permit);
     }
     let _last = hold(&limiter).await.unwrap();
     // `hold` serves any rule, so a file can change a rule's kind.
-    reload(Rule::new(4, "1m"));
+    reload(&limiter, api(Rule::new(4, "1m")));
     assert_eq!(hold_all(&limiter).await.len(), 4);
-    reload(Rule::in_flight(2));
+    reload(&limiter, api(Rule::in_flight(2)));
     assert_eq!(hold_all(&limiter).await.len(), 1);
 }
 
@@ -354,8 +353,6 @@ fn a_mistake_names_its_field() {
         ("limit = 2\nwindow = '1m'\nlease = '5s'", "lease", "in_flight"),
         ("limit = 2\nwindow = '1m'\nqueue = { length = 5, wait = '1s' }", "queue", "in_flight"),
     ] {
-        let error = Rules::from_toml(&format!("[rules.api]\n{fields}")).unwrap_err();
-        assert_eq!((error.rule(), error.field()), (Some("api"), field), "{error}");
-        assert!(error.to_string().contains(words), "{error}");
+        assert_bad_field(fields, field, words);
     }
 }

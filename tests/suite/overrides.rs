@@ -13,7 +13,7 @@ use tidegate::{
     Error, Guard, Identity, KeyBy, Plan, Quota, RateLimitLayer, Rule, Rules, RulesBuilder, Terms,
 };
 
-use crate::support::{Log, Site, api, behind, from, passes, request, send, statuses};
+use crate::support::{Log, Site, api, behind, from, passes, reload, request, send, statuses};
 
 on_each_store!(
     an_override_comes_before_a_quota_from_code_and_that_before_a_plan,
@@ -150,7 +150,7 @@ async fn an_override_that_comes_ends_or_goes_hands_out_no_fresh_quota(site: Site
         site.at(7_200.0);
         assert_eq!(passes(&limiter, 7).await, 7);
         if is_removed {
-            limiter.reload(api(own()).build().unwrap()).unwrap();
+            reload(&limiter, api(own()));
         } else {
             site.at(7_300.0);
         }
@@ -167,10 +167,10 @@ async fn a_plan_that_comes_changes_or_goes_hands_out_no_fresh_quota(site: Site) 
     assert_eq!(spend().await, 11);
     for (plan, remaining) in [(Some(limit(50)), 42), (Some(limit(60).window("1d")), 48)] {
         let rule = plan.into_iter().fold(own(), |rule, terms| rule.named_plan("pro", terms));
-        limiter.reload(api(rule).build().unwrap()).unwrap();
+        reload(&limiter, api(rule));
         assert_eq!(spend().await, remaining);
     }
-    limiter.reload(api(own()).build().unwrap()).unwrap();
+    reload(&limiter, api(own()));
     assert_eq!(limiter.query("api", "key").plan("pro").peek().await.unwrap().remaining(), 3);
 }
 

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use axum::{Router, response::Response};
+use axum::response::Response;
 use futures_util::future::join_all;
 use http::Request;
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
@@ -19,19 +19,7 @@ use tidegate::{
 };
 use tower::{Layer, Service, ServiceExt, service_fn};
 
-use crate::support::{PausedClock, api, behind, serve};
-
-type Seen<T> = Arc<Mutex<Vec<T>>>;
-
-fn recorded(app: Router) -> (Router, Seen<u16>) {
-    let seen = Seen::default();
-    let record = seen.clone();
-    let record = move |response: Response| {
-        record.lock().unwrap().push(response.status().as_u16());
-        std::future::ready(response)
-    };
-    (app.layer(axum::middleware::map_response(record)), seen)
-}
+use crate::support::{PausedClock, Seen, api, behind, recorded, serve};
 
 fn get(url: &str) -> Request<String> {
     Request::get(url).body(String::new()).unwrap()
@@ -135,12 +123,8 @@ async fn it_learns_from_every_header_style_though_replies_come_out_of_order() {
     ] {
         for algorithm in Algorithm::ALL {
             let clock = PausedClock::start();
-            let rules = api(Rule::of(algorithm, 5, "1s").key(KeyBy::global()))
-                .headers([style])
-                .build()
-                .unwrap();
-            let (app, seen) =
-                recorded(behind(RateLimitLayer::new(Limiter::builder(rules).clock(clock).build())));
+            let rules = api(Rule::of(algorithm, 5, "1s").key(KeyBy::global())).headers([style]);
+            let (app, seen) = recorded(behind(RateLimitLayer::new(clock.limiter(rules))));
             let client = PacingLayer::new().clock(clock).layer(far_away(app, 5));
             join_all(
                 (0..30)
@@ -159,7 +143,7 @@ async fn it_keeps_to_every_rule_of_a_list() {
         let rules = api(Rule::new(5, "1s").key(KeyBy::global()))
             .rule("slow", Rule::new(12, "20s").key(KeyBy::global()))
             .headers([style]);
-        let limiter = Limiter::builder(rules.build().unwrap()).clock(clock).build();
+        let limiter = clock.limiter(rules);
         let (app, seen) = recorded(behind(RateLimitLayer::new(limiter)));
         all_at_once(&PacingLayer::new().clock(clock).layer(far_away(app, 5)), gets(30, "/")).await;
         assert_eq!(*seen.lock().unwrap(), [200; 30], "{style:?}");
@@ -170,7 +154,7 @@ async fn it_keeps_to_every_rule_of_a_list() {
 #[tokio::test(start_paused = true)]
 async fn a_rule_paces_each_host_apart() {
     let clock = PausedClock::start();
-    let limiter = Limiter::builder(api(Rule::gcra(10, "1s")).build().unwrap()).clock(clock).build();
+    let limiter = clock.limiter(api(Rule::gcra(10, "1s")));
     let (server, calls) = scripted(clock, Vec::new());
     let client = PacingLayer::new().clock(clock).rule(&limiter, "api").unwrap().layer(server);
     let urls = [
@@ -249,9 +233,8 @@ async fn its_defaults_outlast_a_limit_by_the_minute_and_a_slow_refill() {
     for (rule, calls) in [(Rule::new(10, "1m"), 21), (Rule::token_bucket(100, "2m"), 101)] {
         let clock = PausedClock::start();
         tokio::time::sleep(Duration::from_millis(1)).await;
-        let limiter =
-            Limiter::builder(api(rule.key(KeyBy::global())).build().unwrap()).clock(clock);
-        let (app, seen) = recorded(behind(RateLimitLayer::new(limiter.build())));
+        let limiter = clock.limiter(api(rule.key(KeyBy::global())));
+        let (app, seen) = recorded(behind(RateLimitLayer::new(limiter)));
         let client = PacingLayer::new().clock(clock).layer(app);
         for _ in 0..calls {
             assert_eq!(client.clone().oneshot(get("/")).await.unwrap().status(), 200);

@@ -9,7 +9,9 @@ use tidegate::{Algorithm, Decision, KeyBy, Quota, RateLimitLayer, Rule};
 use tokio::sync::Semaphore;
 use tower::ServiceExt;
 
-use crate::support::{Log, Site, api, from, passes, peer, request, send, statuses};
+use crate::support::{
+    Log, Site, api, from, passes, peer, request, send, spendable_at_once, statuses,
+};
 
 on_each_store!(
     a_penalty_is_not_extended_and_a_reset_lifts_it,
@@ -21,8 +23,7 @@ on_each_store!(
 );
 
 fn five_then_blocked(algorithm: Algorithm) -> Rule {
-    let rule = Rule::of(algorithm, 5, "15m").block_for("1h");
-    if algorithm == Algorithm::Gcra { rule.burst(4) } else { rule }
+    spendable_at_once(algorithm, 5, "15m").block_for("1h")
 }
 
 async fn a_penalty_is_not_extended_and_a_reset_lifts_it(site: Site) {

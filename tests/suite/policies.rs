@@ -6,7 +6,7 @@ use axum::{Router, extract::Path, routing::get};
 use http::{StatusCode, request::Parts};
 use tidegate::{Identity, KeyBy, Quota, RateLimitLayer, Rule, Rules};
 
-use crate::support::{CLIENT, Log, Site, api, behind, from, peer, request, send, statuses};
+use crate::support::{CLIENT, Log, Site, api, behind, from, passes, peer, request, send, statuses};
 
 on_each_store!(
     rules_pass_or_fail_together,
@@ -205,6 +205,6 @@ async fn a_shadows_full_table_loses_a_hit_and_not_its_count() {
     let rule =
         Rule::sliding_log(30, "1m").shadow().max_keys(1).when_full(tidegate::WhenFull::Refuse);
     let limiter = Site::default().limiter(api(rule));
-    assert_eq!(crate::support::passes(&limiter, 21).await, 21);
+    assert_eq!(passes(&limiter, 21).await, 21);
     assert_eq!(limiter.peek("api", "key").await.unwrap().remaining(), 10);
 }

@@ -1,11 +1,8 @@
 //! Real clients over real sockets.
 
-use std::{
-    net::SocketAddr,
-    sync::{Arc, Mutex},
-};
+use std::{net::SocketAddr, sync::Arc};
 
-use axum::{Router, response::Response, routing::get};
+use axum::{Router, routing::get};
 use futures_util::future::join_all;
 use http::Request;
 use hyper::body::Incoming;
@@ -15,9 +12,9 @@ use tonic::transport::{Channel, Server, server::TcpIncoming};
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 use tower::{Layer, ServiceExt};
 
-use crate::support::{Site, api, behind, http_client, serve};
+use crate::support::{Site, api, behind, http_client, recorded, serve};
 
-on_each_store!(http_and_grpc_share_a_limit, tonics_successes_are_refunded_and_its_failures_are_not,);
+on_each_store!(tonics_successes_are_refunded_and_its_failures_are_not, http_and_grpc_share_a_limit,);
 
 /// A client of tonic's health service, which runs behind `layer`.
 fn health_behind(layer: RateLimitLayer) -> HealthClient<Channel> {
@@ -102,16 +99,9 @@ async fn a_plain_hyper_service_is_limited_and_keeps_its_error_type() {
 #[tokio::test]
 #[ignore = "needs curl: run tests/run.sh"]
 async fn curl_succeeds_after_exactly_one_wait() {
-    let seen = Arc::new(Mutex::new(Vec::new()));
-    let record = {
-        let seen = seen.clone();
-        move |response: Response| {
-            seen.lock().unwrap().push(response.status().as_u16());
-            std::future::ready(response)
-        }
-    };
-    let app = behind(RateLimitLayer::new(api(Rule::new(1, "2500ms")).build().unwrap()));
-    let url = serve(app.layer(axum::middleware::map_response(record))).await;
+    let (app, seen) =
+        recorded(behind(RateLimitLayer::new(api(Rule::new(1, "2500ms")).build().unwrap())));
+    let url = serve(app).await;
     let mut curl = tokio::process::Command::new("curl");
     assert!(
         curl.args(["-sf", "--noproxy", "*", "--retry", "5", &url, &url])

@@ -14,23 +14,14 @@ use std::{
 use axum::{Router, middleware::map_request, routing::get};
 use tidegate::{
     Algorithm, ConfigError, HeaderStyle, KeyBy, Limiter, Quota, RateLimitLayer, Rule, Rules,
-    RulesBuilder,
 };
 use tokio::time::sleep;
 
-use crate::support::{Log, Site, api, behind, from, request, send, statuses};
+use crate::support::{
+    Log, Site, api, behind, from, reload, request, send, spendable_at_once, statuses,
+};
 
 on_each_store!(layers_follow_the_routes_settings_and_closures_of_a_reload);
-
-fn reload(limiter: &Limiter, rules: RulesBuilder) -> tidegate::Changes {
-    limiter.reload(rules.build().unwrap()).unwrap()
-}
-
-/// A rule whose whole limit can be spent at once.
-fn rule(algorithm: Algorithm, limit: u32, window: &str) -> Rule {
-    let rule = Rule::of(algorithm, limit, window);
-    if algorithm == Algorithm::Gcra { rule.burst(limit.max(1) - 1) } else { rule }
-}
 
 async fn layers_follow_the_routes_settings_and_closures_of_a_reload(site: Site) {
     let limiter =
@@ -158,7 +149,7 @@ async fn a_load_that_fails_keeps_the_rules_and_is_logged_once() {
 }
 
 #[tokio::test]
-async fn a_tests_clock_drives_the_reloads() {
+async fn a_manual_clock_drives_the_reloads() {
     let site = Site::default();
     let limiter = site.limiter(api(Rule::new(1, "1m")));
     limiter.reload_every("1h", async || api(Rule::new(2, "1m")).build()).unwrap();
@@ -179,13 +170,14 @@ fn reloading_in_the_background_needs_a_runtime_and_an_interval() {
     }
 }
 
-/// Each version of the rules gives two rules one limit, and says that limit in its header style.
+/// Each version gives two rules the same limit, and has one header style for an even limit and another
+/// for an odd one. A request that mixed two versions would see them disagree.
 #[test]
 fn requests_on_eight_threads_see_whole_versions_and_stay_within_the_loosest() {
     let version = |turn: u32| {
         let (limit, algorithm) = (2_000 + turn % 50, Algorithm::ALL[turn as usize % 5]);
         let style = [HeaderStyle::XRateLimit, HeaderStyle::IetfDraft6][limit as usize % 2];
-        let counted = || rule(algorithm, limit, ["1h", "2h"][turn as usize / 5 % 2]);
+        let counted = || spendable_at_once(algorithm, limit, ["1h", "2h"][turn as usize / 5 % 2]);
         let rules = api(counted()).rule("guarded", counted().manual()).headers([style]);
         (0..turn % 3).fold(rules, |rules, extra| {
             rules.rule(format!("x{extra}"), Rule::new(0, "1m").manual())

@@ -6,7 +6,7 @@ use axum::{
 };
 use tidegate::{RateLimitLayer, Rule, Rules};
 
-use crate::support::{Site, api, request, send, statuses};
+use crate::support::{CLIENT, Site, api, behind, request, send, statuses};
 
 async fn assert_applies(rule: Rule, counted: &[&str], not_counted: &[&str]) {
     let app = Site::default().app(api(rule));
@@ -113,11 +113,11 @@ async fn every_rule_that_matches_applies() {
         .rule("one", on("/a/b"));
     let limiter = Site::default()
         .limiter(rules.rule("other", on("/a/c")).rule("manual", Rule::new(100, "1m").manual()));
-    send(&crate::support::behind(RateLimitLayer::new(limiter.clone())), request("/a/b")).await;
+    send(&behind(RateLimitLayer::new(limiter.clone())), request("/a/b")).await;
     for (rule, remaining) in
         [("all", 99), ("any", 99), ("one", 99), ("other", 100), ("manual", 100)]
     {
-        let client: std::net::IpAddr = crate::support::CLIENT.parse().unwrap();
+        let client: std::net::IpAddr = CLIENT.parse().unwrap();
         assert_eq!(limiter.peek(rule, client).await.unwrap().remaining(), remaining, "{rule}");
     }
 }

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use tidegate::{Identity, KeyBy, Quota, Rule, Rules};
 
-use crate::support::{Site, api, from, request, send, statuses};
+use crate::support::{Site, api, assert_bad_field, from, peer, request, send, statuses};
+
+on_each_store!(every_field_takes_effect);
 
 const EVERYTHING: &str = r#"
 [http]
@@ -59,11 +61,8 @@ async fn assert_means_everything(site: &Site, text: &str) {
     let keyed =
         |key: u8| request("/").header("x-api-key", u16::from(key)).extension(Identity::new(7));
     assert_eq!(statuses(&app, [1, 1, 1, 2].map(keyed)).await, [200, 200, 429, 200]);
-    let exempt = |line| {
-        request(line)
-            .extension(crate::support::peer("10.0.0.1"))
-            .header("x-real-ip", "198.51.100.7")
-    };
+    let exempt =
+        |line| request(line).extension(peer("10.0.0.1")).header("x-real-ip", "198.51.100.7");
     assert_eq!(
         statuses(&app, ["/free", "/free", "/free", "POST /login", "POST /login"].map(exempt)).await,
         [200; 5]
@@ -81,8 +80,6 @@ async fn assert_means_everything(site: &Site, text: &str) {
         if is_in_memory { 503 } else { 200 }
     );
 }
-
-on_each_store!(every_field_takes_effect,);
 
 async fn every_field_takes_effect(site: Site) {
     assert_means_everything(&site, EVERYTHING).await;
@@ -203,14 +200,8 @@ fn a_bad_rule_names_itself_its_field_and_what_is_accepted() {
     ];
     for (lines, field, advice) in cases {
         let unless_given = |line: &'static str| if lines.contains(&line[..7]) { "" } else { line };
-        let text = format!(
-            "[rules.login]\n{lines}\n{}\n{}",
-            unless_given("limit = 5"),
-            unless_given("window = '1m'")
-        );
-        let error = Rules::from_toml(&text).unwrap_err();
-        assert_eq!((error.rule(), error.field()), (Some("login"), field), "{error}");
-        assert!(error.to_string().contains(advice), "{error}");
+        let required = ["limit = 5", "window = '1m'"].map(unless_given).join("\n");
+        assert_bad_field(&format!("{lines}\n{required}"), field, advice);
     }
 }
 

@@ -2,17 +2,19 @@
 
 use std::{
     cell::RefCell,
+    collections::BTreeMap,
     net::{IpAddr, SocketAddr},
-    sync::Once,
+    sync::{Arc, Mutex, Once},
     time::Duration,
 };
 
-use axum::{Router, body::Body, extract::ConnectInfo};
+use axum::{Router, body::Body, extract::ConnectInfo, response::Response};
 use http::{HeaderMap, Request, request::Builder};
 use http_body_util::BodyExt;
+use metrics_util::debugging::{DebugValue, DebuggingRecorder};
 use tidegate::{
-    Clock, Limiter, ManualClock, RateLimitLayer, RedisStore, Rule, Rules, RulesBuilder,
-    store::BoxFuture,
+    Algorithm, Changes, Clock, Limiter, ManualClock, RateLimitLayer, RedisStore, Rule, Rules,
+    RulesBuilder, store::BoxFuture,
 };
 use tidegate_tests::Redis;
 use tower::ServiceExt;
@@ -38,9 +40,10 @@ macro_rules! on_each_store {
 
 /// Long enough that a busy test machine is never taken for a store that is down.
 pub(crate) const PATIENT: Duration = Duration::from_secs(20);
+/// The address that [`request`] comes from.
 pub(crate) const CLIENT: &str = "192.0.2.1";
 
-/// A store, and a clock that starts at 0.
+/// Where a test's limiters keep their counters, in memory or in Redis, and a clock that starts at 0.
 #[derive(Default)]
 pub(crate) struct Site {
     pub(crate) clock: ManualClock,
@@ -69,11 +72,13 @@ impl Site {
         behind(RateLimitLayer::new(self.limiter(rules)))
     }
 
+    /// Sets the clock.
     pub(crate) fn at(&self, seconds: f64) {
         self.clock.set(Duration::from_micros((seconds * 1e6).round() as u64));
     }
 }
 
+/// An app behind `layer` that answers 200 on every path.
 pub(crate) fn behind(layer: RateLimitLayer) -> Router {
     Router::new().fallback("ok").layer(layer)
 }
@@ -83,7 +88,24 @@ pub(crate) fn api(rule: Rule) -> RulesBuilder {
     Rules::builder().rule("api", rule)
 }
 
-/// How many of `count` checks of `api` pass.
+/// A rule whose whole limit can be spent at once, under any algorithm.
+pub(crate) fn spendable_at_once(algorithm: Algorithm, limit: u32, window: &str) -> Rule {
+    let rule = Rule::of(algorithm, limit, window);
+    if algorithm == Algorithm::Gcra { rule.burst(limit.max(1) - 1) } else { rule }
+}
+
+/// Asserts that a rule with these `fields` fails with an error about `field` that contains `words`.
+pub(crate) fn assert_bad_field(fields: &str, field: &str, words: &str) {
+    let error = Rules::from_toml(&format!("[rules.api]\n{fields}")).unwrap_err();
+    assert_eq!((error.rule(), error.field()), (Some("api"), field), "{error}");
+    assert!(error.to_string().contains(words), "{error}");
+}
+
+pub(crate) fn reload(limiter: &Limiter, rules: RulesBuilder) -> Changes {
+    limiter.reload(rules.build().unwrap()).unwrap()
+}
+
+/// How many of `count` checks of the rule `api` and the key `key` pass.
 pub(crate) async fn passes(limiter: &Limiter, count: u32) -> u32 {
     let mut passed = 0;
     for _ in 0..count {
@@ -92,6 +114,7 @@ pub(crate) async fn passes(limiter: &Limiter, count: u32) -> u32 {
     passed
 }
 
+/// The extension by which Axum tells of a connection from `address`.
 pub(crate) fn peer(address: &str) -> ConnectInfo<SocketAddr> {
     ConnectInfo(SocketAddr::new(address.parse::<IpAddr>().unwrap(), fastrand::u16(..)))
 }
@@ -102,6 +125,7 @@ pub(crate) fn request(line: &str) -> Builder {
     Request::builder().method(method).uri(path).extension(peer(CLIENT))
 }
 
+/// A request for `/` from `address`.
 pub(crate) fn from(address: &str) -> Builder {
     request("/").extension(peer(address))
 }
@@ -136,6 +160,7 @@ pub(crate) async fn send(app: &Router, request: Builder) -> Reply {
     Reply { status: head.status.as_u16(), headers: head.headers, body }
 }
 
+/// Sends the requests one after the other.
 pub(crate) async fn statuses(
     app: &Router,
     requests: impl IntoIterator<Item = Builder>,
@@ -145,6 +170,20 @@ pub(crate) async fn statuses(
         statuses.push(send(app, request).await.status);
     }
     statuses
+}
+
+/// What a server has noted of its requests, in their order.
+pub(crate) type Seen<T> = Arc<Mutex<Vec<T>>>;
+
+/// `app`, and the status of each response that it gives.
+pub(crate) fn recorded(app: Router) -> (Router, Seen<u16>) {
+    let seen = Seen::default();
+    let record = seen.clone();
+    let record = move |response: Response| {
+        record.lock().unwrap().push(response.status().as_u16());
+        std::future::ready(response)
+    };
+    (app.layer(axum::middleware::map_response(record)), seen)
 }
 
 /// Serves `app` on loopback until the test's runtime ends, and returns its URL.
@@ -172,6 +211,12 @@ impl PausedClock {
         Self(tokio::time::Instant::now())
     }
 
+    /// A limiter in memory on this clock.
+    pub(crate) fn limiter(self, rules: RulesBuilder) -> Limiter {
+        Limiter::builder(rules.build().unwrap()).clock(self).build()
+    }
+
+    /// The milliseconds since the start.
     pub(crate) fn millis(&self) -> u64 {
         self.0.elapsed().as_millis() as u64
     }
@@ -185,6 +230,23 @@ impl Clock for PausedClock {
     fn sleep_until(&self, time: Duration) -> BoxFuture<'_, ()> {
         Box::pin(tokio::time::sleep_until(self.0 + time.saturating_sub(Self::EPOCH)))
     }
+}
+
+/// Each instrument's value, by its name and label values joined with spaces. A histogram's is its
+/// number of samples.
+pub(crate) fn metric_values(recorder: &DebuggingRecorder) -> BTreeMap<String, u64> {
+    let mut values = BTreeMap::new();
+    for (key, _, _, value) in recorder.snapshotter().snapshot().into_vec() {
+        let labels = key.key().labels().map(|label| label.value());
+        let name = Vec::from_iter([key.key().name()].into_iter().chain(labels)).join(" ");
+        let value = match value {
+            DebugValue::Counter(count) => count,
+            DebugValue::Gauge(level) => level.0 as u64,
+            DebugValue::Histogram(samples) => samples.len() as u64,
+        };
+        values.insert(name, value);
+    }
+    values
 }
 
 thread_local!(static LOG: RefCell<Option<Vec<u8>>> = const { RefCell::new(None) });

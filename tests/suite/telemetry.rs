@@ -1,36 +1,14 @@
 //! Events and metrics.
 
-use std::collections::BTreeMap;
-
-use metrics_util::debugging::{DebugValue, DebuggingRecorder};
+use metrics_util::debugging::DebuggingRecorder;
 use tidegate::{
     KeyBy, Limiter, OnStoreError, RateLimitLayer, Rule, Rules, Terms, store::StoreErrorKind,
 };
 
 use crate::{
     outages::{Mood, Moody},
-    support::{CLIENT, Log, api, behind, request, statuses},
+    support::{CLIENT, Log, api, behind, metric_values, request, statuses},
 };
-
-/// Each instrument's value, by its name and labels.
-fn values(recorder: &DebuggingRecorder) -> BTreeMap<String, u64> {
-    let mut seen = BTreeMap::new();
-    for (key, _, _, value) in recorder.snapshotter().snapshot().into_vec() {
-        let words: Vec<&str> = [key.key().name()]
-            .into_iter()
-            .chain(key.key().labels().map(|label| label.value()))
-            .collect();
-        seen.insert(
-            words.join(" "),
-            match value {
-                DebugValue::Counter(count) => count,
-                DebugValue::Gauge(level) => level.0 as u64,
-                DebugValue::Histogram(samples) => samples.len() as u64,
-            },
-        );
-    }
-    seen
-}
 
 #[tokio::test(start_paused = true)]
 async fn decisions_are_counted_by_rule_and_outcome_and_never_by_key() {
@@ -50,7 +28,7 @@ async fn decisions_are_counted_by_rule_and_outcome_and_never_by_key() {
         [200, 200, 200, 503]
     );
 
-    let seen = values(&recorder);
+    let seen = metric_values(&recorder);
     let expected = [
         ("decisions_total api allowed false", 2),
         ("decisions_total api refused false", 1),
@@ -89,7 +67,7 @@ async fn reloads_and_decisions_under_an_override_are_counted() {
     assert_eq!(reloads.map(|rules| limiter.reload(rules).is_ok()), [true, true, false]);
     assert!(limiter.limit("api", 7).await.is_err() && limiter.limit("api", 8).await.is_ok());
 
-    let seen = values(&recorder);
+    let seen = metric_values(&recorder);
     for outcome in ["changed", "unchanged", "failed"] {
         assert_eq!(seen[&format!("tidegate_reloads_total {outcome}")], 1);
     }

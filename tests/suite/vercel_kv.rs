@@ -14,7 +14,7 @@ use tidegate::{
 };
 use tidegate_tests::{READ_ONLY_TOKEN, Redis, RestFront, TOKEN, repository};
 
-use crate::support::{Log, PATIENT, api, passes, serve};
+use crate::support::{Log, PATIENT, api, http_client, passes, serve};
 
 fn limiter(url: &str, token: &str, rule: Rule) -> Limiter {
     let rules = api(rule.on_store_error(OnStoreError::Deny)).build().unwrap();
@@ -83,8 +83,7 @@ fn upstashs_own_clients_work_with_the_front() {
 #[tokio::test]
 #[ignore = "needs redis-server: run tests/run.sh"]
 async fn the_front_refuses_keys_that_a_locking_script_did_not_declare() {
-    let (front, client) =
-        (RestFront::start(), reqwest::Client::builder().no_proxy().build().unwrap());
+    let (front, client) = (RestFront::start(), http_client());
     for (command, is_refused) in [
         ("call('set', 'a', 'b')", false),
         ("call('SET', 'b', 'a')", true),

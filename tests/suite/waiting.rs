@@ -15,11 +15,12 @@ use crate::{
     support::{PATIENT, PausedClock, Site, api, passes},
 };
 
-fn paused(rule: Rule) -> (Limiter, PausedClock) {
-    let clock = PausedClock::start();
-    (Limiter::builder(api(rule).build().unwrap()).clock(clock).build(), clock)
-}
+on_each_store!(
+    a_large_cost_is_not_overtaken_and_a_cancelled_wait_spends_nothing,
+    a_refund_or_a_reset_wakes_a_waiter,
+);
 
+/// Asserts that 1,000 waiters under a limit of 500 a second pass in order, one each 2 ms.
 async fn assert_ideal<Wait: Future>(clock: PausedClock, wait: impl Fn() -> Wait) {
     let (start, finished, polls) = (clock.millis(), RefCell::new(Vec::new()), RefCell::new(0));
     let waiter = async |place: u64| {
@@ -38,7 +39,8 @@ async fn assert_ideal<Wait: Future>(clock: PausedClock, wait: impl Fn() -> Wait)
 
 #[tokio::test(start_paused = true)]
 async fn a_thousand_waiters_finish_in_order_and_in_the_ideal_time() {
-    let (limiter, clock) = paused(Rule::gcra(500, "1s"));
+    let clock = PausedClock::start();
+    let limiter = clock.limiter(api(Rule::gcra(500, "1s")));
     assert_ideal(clock, async || limiter.wait("api", "key").await.unwrap()).await;
     let (remote, store, clock) = Moody::behind(api(Rule::gcra(500, "1s")));
     assert_ideal(clock, async || remote.wait("api", "key").await.unwrap()).await;
@@ -56,15 +58,11 @@ async fn a_thousand_waiters_finish_in_order_and_in_the_ideal_time() {
 #[tokio::test(start_paused = true)]
 async fn a_timer_that_fires_late_does_not_lower_the_rate() {
     // Tokio's timer has whole milliseconds, and this interval is 0.3 ms.
-    let (limiter, clock) = paused(Rule::gcra(10_000, "3s"));
+    let clock = PausedClock::start();
+    let limiter = clock.limiter(api(Rule::gcra(10_000, "3s")));
     join_all((0..1_001).map(async |_| limiter.wait("api", "key").await.unwrap())).await;
     assert_eq!(clock.millis(), 300);
 }
-
-on_each_store!(
-    a_refund_or_a_reset_wakes_a_waiter,
-    a_large_cost_is_not_overtaken_and_a_cancelled_wait_spends_nothing,
-);
 
 async fn a_large_cost_is_not_overtaken_and_a_cancelled_wait_spends_nothing(site: Site) {
     let limiter = site.limiter(api(Rule::token_bucket(1, "1s").capacity(5)));
@@ -93,7 +91,8 @@ async fn a_large_cost_is_not_overtaken_and_a_cancelled_wait_spends_nothing(site:
 #[tokio::test(start_paused = true)]
 async fn a_longest_wait_fails_at_once_counting_those_ahead() {
     for algorithm in Algorithm::ALL {
-        let (limiter, clock) = paused(Rule::of(algorithm, 1, "1s"));
+        let clock = PausedClock::start();
+        let limiter = clock.limiter(api(Rule::of(algorithm, 1, "1s")));
         let wait = async |_| {
             let waited =
                 limiter.query("api", "key").longest_wait(Duration::from_secs(2)).wait().await;
@@ -120,12 +119,13 @@ async fn a_longest_wait_that_can_be_met_never_fails() {
         let most = if algorithm == Algorithm::Gcra {
             1
         } else {
-            paused(rule.clone()).0.peek("api", 0).await.unwrap().limit()
+            PausedClock::start().limiter(api(rule.clone())).peek("api", 0).await.unwrap().limit()
         };
         let arrivals: Vec<(u64, u32)> =
             (0..12).map(|place| (place * 70, rng.u32(1..=most))).collect();
         let run = async |longest: &[u64]| {
-            let (limiter, clock) = paused(rule.clone());
+            let clock = PausedClock::start();
+            let limiter = clock.limiter(api(rule.clone()));
             let wait = async |(&(at, cost), &longest): (&(u64, u32), &u64)| {
                 sleep(Duration::from_millis(at)).await;
                 let query = limiter

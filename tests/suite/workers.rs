@@ -9,6 +9,9 @@ use tokio::time::sleep;
 
 use crate::support::http_client;
 
+const STORES: [&str; 3] = ["memory", "vercel-kv", "durable"];
+
+/// tests/worker, whose paths are `/STORE/ACTION[/RULE/KEY]`.
 struct Worker {
     workerd: Workerd,
     client: reqwest::Client,
@@ -20,6 +23,12 @@ impl Worker {
             workerd: Workerd::start("tests/worker", &[("LIMITS", "RateLimitObject")], variables),
             client: http_client(),
         }
+    }
+
+    /// A Worker that has all of [`STORES`] for as long as the front lives.
+    fn with_every_store() -> (Self, RestFront) {
+        let front = RestFront::start();
+        (Self::start(&[("KV_REST_API_URL", &front.url), ("KV_REST_API_TOKEN", TOKEN)]), front)
     }
 
     async fn get(&self, path: &str) -> Value {
@@ -69,9 +78,8 @@ impl Worker {
 #[tokio::test]
 #[ignore = "needs workerd and redis-server: run tests/run.sh"]
 async fn every_store_conforms_and_admits_exactly_the_limit() {
-    let front = RestFront::start();
-    let worker = Worker::start(&[("KV_REST_API_URL", &front.url), ("KV_REST_API_TOKEN", TOKEN)]);
-    for store in ["memory", "vercel-kv", "durable"] {
+    let (worker, _front) = Worker::with_every_store();
+    for store in STORES {
         assert_eq!(worker.get(&format!("/{store}/conformance")).await, "passed");
         assert_eq!(
             worker.passes_at_once(&format!("/{store}/check/fifty/a"), 200).await,
@@ -87,9 +95,8 @@ async fn every_store_conforms_and_admits_exactly_the_limit() {
 #[tokio::test]
 #[ignore = "needs workerd and redis-server: run tests/run.sh"]
 async fn permits_are_renewed_during_a_request_and_released_after_its_response() {
-    let front = RestFront::start();
-    let worker = Worker::start(&[("KV_REST_API_URL", &front.url), ("KV_REST_API_TOKEN", TOKEN)]);
-    let on_each = ["memory", "vercel-kv", "durable"].map(async |store| {
+    let (worker, _front) = Worker::with_every_store();
+    let on_each = STORES.map(async |store| {
         let free = async |rule: &str| {
             worker.get(&format!("/{store}/peek/{rule}/a")).await["remaining"].clone()
         };
@@ -112,9 +119,8 @@ async fn permits_are_renewed_during_a_request_and_released_after_its_response() 
 #[tokio::test]
 #[ignore = "needs workerd and redis-server: run tests/run.sh"]
 async fn a_reload_keeps_what_was_used_on_every_store() {
-    let front = RestFront::start();
-    let worker = Worker::start(&[("KV_REST_API_URL", &front.url), ("KV_REST_API_TOKEN", TOKEN)]);
-    for store in ["memory", "vercel-kv", "durable"] {
+    let (worker, _front) = Worker::with_every_store();
+    for store in STORES {
         let check = format!("/{store}/check/fifty/a");
         assert_eq!(worker.passes_at_once(&check, 20).await, 20, "{store}");
         for (limit, passed) in [(0, 0), (30, 10)] {

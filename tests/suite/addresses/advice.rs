@@ -7,7 +7,7 @@ use http::Request;
 use tidegate::{KeyBy, Limiter, MemoryStore, RateLimitLayer, Rule};
 
 use super::{Headers, sent};
-use crate::support::{Log, Site, api, behind, from, request, send, statuses};
+use crate::support::{Log, Site, api, behind, from, metric_values, request, send, statuses};
 
 #[tokio::test]
 async fn no_address_is_a_500_that_names_the_fix() {
@@ -105,12 +105,11 @@ async fn refusals_under_a_proxys_address_keep_logging_the_setting_that_fixes_the
     }
 
     let (log, app) = (Log::capture(), Site::default().app(rules()));
-    let sound: Headers = &[("x-forwarded-for", "198.51.100.7"), ("x-real-ip", "198.51.100.7")];
-    let requests = [sent("10.0.0.1", sound), sent("10.0.0.1", sound), request("/"), request("/")];
+    let correct: Headers = &[("x-forwarded-for", "198.51.100.7"), ("x-real-ip", "198.51.100.7")];
+    let requests =
+        [sent("10.0.0.1", correct), sent("10.0.0.1", correct), request("/"), request("/")];
     assert_eq!(statuses(&app, requests).await, [200, 429, 200, 429]);
     assert_eq!(log.count("ERROR") + log.count("WARN"), 0);
 
-    let mut metrics = recorder.snapshotter().snapshot().into_vec().into_iter();
-    let counted = metrics.find(|(key, ..)| key.key().name() == "tidegate_proxy_refusals_total");
-    assert_eq!(counted.unwrap().3, metrics_util::debugging::DebugValue::Counter(21));
+    assert_eq!(metric_values(&recorder)["tidegate_proxy_refusals_total api"], 21);
 }

@@ -3,14 +3,14 @@
 use std::{sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
-use metrics_util::debugging::{DebugValue, DebuggingRecorder};
+use metrics_util::debugging::DebuggingRecorder;
 use tidegate::{Error, ErrorKind, Limiter, Permit, Rule, Rules, RulesBuilder};
 use tokio::{task::JoinHandle, time::sleep};
 
 use super::{hold, open, streaming};
 use crate::{
     outages::{Mood, Moody},
-    support::{PausedClock, api, request, send},
+    support::{PausedClock, api, metric_values, request, send},
 };
 
 fn rules() -> RulesBuilder {
@@ -20,7 +20,7 @@ fn rules() -> RulesBuilder {
 
 /// A limiter in memory, and one on a store that takes 20 ms to answer.
 fn each_limiter() -> [Limiter; 2] {
-    let in_memory = Limiter::builder(rules().build().unwrap()).clock(PausedClock::start()).build();
+    let in_memory = PausedClock::start().limiter(rules());
     let (remote, store, _) = Moody::behind(rules());
     store.be(Mood::Slow(20));
     [in_memory, remote]
@@ -98,12 +98,13 @@ async fn a_queued_request_is_counted_once() {
         pause(1_000).await;
         drop(permit);
         drop(served.await.unwrap().unwrap());
-        let metrics = recorder.snapshotter().snapshot().into_vec();
+        let values = metric_values(&recorder);
         for (outcome, count) in [("allowed", 2), ("refused", 1)] {
-            let found = metrics.iter().find(|(key, ..)| {
-                key.key().labels().map(|label| label.value()).eq(["api", outcome, "false"])
-            });
-            assert_eq!(found.unwrap().3, DebugValue::Counter(count), "{outcome}");
+            assert_eq!(
+                values[&format!("tidegate_decisions_total api {outcome} false")],
+                count,
+                "{outcome}"
+            );
         }
     }
 }

@@ -9,7 +9,7 @@ use tidegate::{
 use super::{from_file, limit, tenant};
 use crate::{
     outages::Moody,
-    support::{Site, api, behind, passes, peer, request, send},
+    support::{Site, api, behind, passes, peer, reload, request, send},
 };
 
 on_each_store!(
@@ -81,7 +81,7 @@ async fn a_rule_that_is_off_counts_nothing_and_can_still_be_named(site: Site) {
         assert!(!decision.is_degraded() && decision.headers().is_empty());
         limiter.query("api", "key").reserve().await.unwrap().settle(9).await.unwrap();
     }
-    limiter.reload(api(Rule::new(1, "1m")).build().unwrap()).unwrap();
+    reload(&limiter, api(Rule::new(1, "1m")));
     assert_eq!(passes(&limiter, 2).await, 1);
 }
 

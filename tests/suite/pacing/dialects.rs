@@ -9,8 +9,8 @@ use http::{Request, Response, response::Builder};
 use tidegate::{Clock, Decision, Limiter, Rule, Rules, pacing::PacingLayer};
 use tower::{Layer, Service, service_fn};
 
-use super::{Seen, all_at_once, far_away, get, gets, reply, scripted};
-use crate::support::{PausedClock, api};
+use super::{all_at_once, far_away, get, gets, reply, scripted};
+use crate::support::{PausedClock, Seen, api};
 
 /// The millisecond at which a second call goes after this reply, or `None` if it fails at once.
 /// The clock starts at 2027-01-15T08:00:00Z, which is 1800000000.
@@ -162,7 +162,7 @@ async fn github_has_a_budget_for_each_resource_and_is_never_refused() {
         .rule("core", Rule::fixed_window(60, "1h"))
         .rule("search", Rule::fixed_window(10, "1m"));
     let (server, seen) = vendor(
-        Limiter::builder(rules.build().unwrap()).clock(clock).build(),
+        clock.limiter(rules),
         |request| {
             let is_search = request.uri().path().starts_with("/search/");
             (if is_search { "search" } else { "core" }, String::new(), 1)
@@ -207,7 +207,7 @@ async fn discord_has_a_budget_for_each_bucket_and_channel_and_is_never_refused()
         .rule("write", Rule::fixed_window(5, "5s"))
         .rule("read", Rule::fixed_window(20, "5s"));
     let (server, seen) = vendor(
-        Limiter::builder(rules.build().unwrap()).clock(clock).build(),
+        clock.limiter(rules),
         |request| {
             let bucket = if request.method() == "GET" { "read" } else { "write" };
             (bucket, request.uri().path().split('/').nth(4).unwrap().into(), 1)
@@ -258,8 +258,7 @@ async fn a_limit_on_tokens_is_kept_though_the_headers_do_not_say_what_a_call_cos
     let cases = [(0, 700), (0, 4_000), (12_000, 700), (0, 150)];
     for (seed, (used, cost)) in (0..100).zip(cases.into_iter().cycle()) {
         let clock = PausedClock::start();
-        let rules = api(Rule::token_bucket(20_000, "20s")).build().unwrap();
-        let limiter = Limiter::builder(rules).clock(clock).build();
+        let limiter = clock.limiter(api(Rule::token_bucket(20_000, "20s")));
         limiter.query("api", "").cost(used).limit().await.unwrap();
         let (server, seen) = vendor(
             limiter,

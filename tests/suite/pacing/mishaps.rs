@@ -18,11 +18,11 @@ use tidegate_tests::{Redis, Relay};
 use tokio::time::sleep;
 use tower::{BoxError, Layer, ServiceExt, service_fn};
 
-use super::{Seen, all_at_once, far_away, get, gets, recorded, reply, scripted};
-use crate::support::{PATIENT, PausedClock, api, behind};
+use super::{all_at_once, far_away, get, gets, reply, scripted};
+use crate::support::{PATIENT, PausedClock, Seen, api, behind, recorded};
 
 fn limiter(clock: PausedClock, rule: Rule) -> Limiter {
-    Limiter::builder(api(rule.key(KeyBy::global())).build().unwrap()).clock(clock).build()
+    clock.limiter(api(rule.key(KeyBy::global())))
 }
 
 fn host(clock: PausedClock, rule: Rule) -> (Router, Seen<u16>) {
@@ -133,8 +133,8 @@ async fn a_limit_of_0_is_not_tried_again_until_later() {
 async fn a_closed_rule_of_the_layer_is_called_once() {
     for style in [HeaderStyle::XRateLimit, HeaderStyle::IetfDraft6, HeaderStyle::IetfDraft12] {
         let clock = PausedClock::start();
-        let rules = api(Rule::new(0, "1s").key(KeyBy::global())).headers([style]).build().unwrap();
-        let limiter = Limiter::builder(rules).clock(clock).build();
+        let rules = api(Rule::new(0, "1s").key(KeyBy::global())).headers([style]);
+        let limiter = clock.limiter(rules);
         let (app, seen) = recorded(behind(RateLimitLayer::new(limiter)));
         let statuses = all_at_once(&PacingLayer::new().clock(clock).layer(app), gets(3, "/")).await;
         assert_eq!(statuses, [Some(429), None, None], "{style:?}");

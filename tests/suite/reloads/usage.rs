@@ -7,10 +7,11 @@ use futures_util::future::join_all;
 use tidegate::{Algorithm, Limiter, RateLimitLayer, Rule, Rules, WhenFull};
 use tokio::time::sleep;
 
-use super::{reload, rule};
 use crate::{
     outages::{Mood, Moody},
-    support::{Site, api, behind, passes, request, send, statuses},
+    support::{
+        PATIENT, Site, api, behind, passes, reload, request, send, spendable_at_once, statuses,
+    },
 };
 
 on_each_store!(
@@ -35,7 +36,10 @@ async fn usage_stays_through_any_change_and_other_keys_get_the_new_limit(site: S
         (Rule::new(10, "1m"), Rule::new(12, "1h"), 12),
     ];
     for old in Algorithm::ALL {
-        changes.extend(Algorithm::ALL.map(|new| (rule(old, 9, "1m"), rule(new, 12, "1m"), 12)));
+        changes
+            .extend(Algorithm::ALL.map(|new| {
+                (spendable_at_once(old, 9, "1m"), spendable_at_once(new, 12, "1m"), 12)
+            }));
     }
     for (old, new, limit) in changes {
         let (limiter, change) = (site.limiter(api(old.clone())), format!("{old:?} to {new:?}"));
@@ -178,7 +182,7 @@ async fn a_limiter_that_reloaded_shares_its_counter_with_one_that_restarted(site
     let memory = tidegate::MemoryStore::new();
     let start = |limit| {
         let builder = Limiter::builder(api(Rule::new(limit, "1m")).build().unwrap());
-        let builder = builder.clock(site.clock.clone()).deadline(crate::support::PATIENT);
+        let builder = builder.clock(site.clock.clone()).deadline(PATIENT);
         match &site.redis {
             Some(redis) => builder.store(tidegate::RedisStore::connect_lazy(&redis.url()).unwrap()),
             None => builder.store(memory.clone()),
@@ -199,7 +203,8 @@ async fn no_change_hands_out_fresh_quota(site: Site) {
             let (limit, seconds) = (rng.u32(..45), [10, 20, 60][rng.usize(..3)]);
             let window = format!("{seconds}s");
             let algorithm = Algorithm::ALL.get(rng.usize(..7));
-            let own = algorithm.map_or(Rule::new(limit, &window), |&it| rule(it, limit, &window));
+            let own = algorithm
+                .map_or(Rule::new(limit, &window), |&it| spendable_at_once(it, limit, &window));
             (own, limit, seconds, rng.u32(..25))
         };
         let steps = [(); 6].map(|()| any_rule());
@@ -228,7 +233,7 @@ async fn frequent_changes_admit_no_more_than_the_loosest_rule() {
     for _ in 0..1_200 {
         let algorithm = Algorithm::ALL[rng.usize(..5)];
         let (limit, window) = [(30, "1m"), (15, "1m"), (10, "20s"), (25, "2m")][rng.usize(..4)];
-        reload(&limiter, api(rule(algorithm, limit, window)));
+        reload(&limiter, api(spendable_at_once(algorithm, limit, window)));
         admitted.push(passes(&limiter, 40).await);
         site.clock.advance(Duration::from_secs(1));
     }

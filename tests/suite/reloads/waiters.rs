@@ -5,13 +5,7 @@ use std::time::Duration;
 use tidegate::{Admitted, Error, ErrorKind, Limiter, Rule, Terms};
 use tokio::{task::JoinHandle, time::sleep};
 
-use super::reload;
-use crate::support::{PausedClock, api, passes};
-
-fn on_paused_clock(rule: Rule) -> (Limiter, PausedClock) {
-    let clock = PausedClock::start();
-    (Limiter::builder(api(rule).build().unwrap()).clock(clock).build(), clock)
-}
+use crate::support::{PausedClock, api, passes, reload};
 
 /// A waiter that has taken its place in line.
 async fn waiter(limiter: &Limiter) -> JoinHandle<Result<Admitted, Error>> {
@@ -24,7 +18,8 @@ async fn waiter(limiter: &Limiter) -> JoinHandle<Result<Admitted, Error>> {
 #[tokio::test(start_paused = true)]
 async fn waiters_pass_in_order_as_soon_as_a_reload_makes_room() {
     for raised in [20, 100] {
-        let (limiter, clock) = on_paused_clock(Rule::new(1, "1h"));
+        let clock = PausedClock::start();
+        let limiter = clock.limiter(api(Rule::new(1, "1h")));
         passes(&limiter, 1).await;
         let waiters = [waiter(&limiter).await, waiter(&limiter).await];
         reload(&limiter, api(Rule::new(1, "1h")));
@@ -40,7 +35,8 @@ async fn waiters_pass_in_order_as_soon_as_a_reload_makes_room() {
 
 #[tokio::test(start_paused = true)]
 async fn the_waiters_of_a_key_that_is_suspended_are_refused_at_once() {
-    let (limiter, clock) = on_paused_clock(Rule::new(1, "1m"));
+    let clock = PausedClock::start();
+    let limiter = clock.limiter(api(Rule::new(1, "1m")));
     passes(&limiter, 1).await;
     let waiters = [waiter(&limiter).await, waiter(&limiter).await, waiter(&limiter).await];
     reload(&limiter, api(Rule::new(1, "1m").override_key("key", Terms::new().limit(0))));
@@ -52,7 +48,7 @@ async fn the_waiters_of_a_key_that_is_suspended_are_refused_at_once() {
 
 #[tokio::test(start_paused = true)]
 async fn a_former_counter_fails_no_wait_that_can_be_met() {
-    let (limiter, _) = on_paused_clock(Rule::fixed_window(100, "1m"));
+    let limiter = PausedClock::start().limiter(api(Rule::fixed_window(100, "1m")));
     sleep(Duration::from_secs(59)).await;
     assert_eq!(passes(&limiter, 100).await, 100);
     reload(&limiter, api(Rule::gcra(100, "1m")));
