@@ -14,7 +14,8 @@ use http_body_util::BodyExt;
 use metrics_util::debugging::{DebugValue, DebuggingRecorder};
 use tidegate::{
     Algorithm, Changes, Clock, Limiter, ManualClock, RateLimitLayer, RedisStore, Rule, Rules,
-    RulesBuilder, store::BoxFuture,
+    RulesBuilder,
+    store::{BoxFuture, Call, Readings, Store, StoreError},
 };
 use tidegate_tests::Redis;
 use tower::ServiceExt;
@@ -62,9 +63,8 @@ impl Site {
             Limiter::builder(rules.build().unwrap()).clock(self.clock.clone()).deadline(PATIENT);
         let Some(redis) = &self.redis else { return builder.build() };
         let prefix = format!("test-{}", fastrand::u64(..));
-        builder
-            .store(RedisStore::connect_lazy(&redis.url()).unwrap().prefix(&prefix).unwrap())
-            .build()
+        let store = RedisStore::connect_lazy(&redis.url()).unwrap().prefix(&prefix).unwrap();
+        builder.store(MustAnswer(store)).build()
     }
 
     /// An app that answers 200 on every path.
@@ -75,6 +75,15 @@ impl Site {
     /// Sets the clock.
     pub(crate) fn at(&self, seconds: f64) {
         self.clock.set(Duration::from_micros((seconds * 1e6).round() as u64));
+    }
+}
+
+/// Panics where the store fails. The fallback would give the same answers, and so hide the failure.
+struct MustAnswer(RedisStore);
+
+impl Store for MustAnswer {
+    fn run<'a>(&'a self, call: &'a Call) -> BoxFuture<'a, Result<Readings, StoreError>> {
+        Box::pin(async { Ok(self.0.run(call).await.expect("Redis answers")) })
     }
 }
 

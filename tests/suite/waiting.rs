@@ -4,8 +4,8 @@ use std::{cell::RefCell, future::poll_fn, pin::pin, time::Duration};
 
 use futures_util::{future::join_all, poll};
 use tidegate::{
-    Algorithm, ErrorKind, GlobalLimiter, KeyedLimiter, Limiter, Quota, RedisStore, Rule,
-    store::StoreErrorKind,
+    Algorithm, ErrorKind, GlobalLimiter, KeyedLimiter, Limiter, OnStoreError, Quota, RedisStore,
+    Rule, store::StoreErrorKind,
 };
 use tidegate_tests::{Redis, Relay};
 use tokio::time::sleep;
@@ -238,7 +238,8 @@ async fn waiters_on_a_far_redis_all_pass_and_never_too_fast() {
         [(Rule::fixed_window(2_000, "366d"), 2_000, 0), (Rule::gcra(100, "1s"), 101, 1_000)]
     {
         let store = RedisStore::connect(&relay.url("redis")).await.unwrap();
-        let limiter = Limiter::builder(api(rule).build().unwrap()).store(store).deadline(PATIENT);
+        let rules = api(rule.on_store_error(OnStoreError::Deny)).build().unwrap();
+        let limiter = Limiter::builder(rules).store(store).deadline(PATIENT);
         let finished = finishing_times(&limiter.build(), PausedClock::start(), count).await;
         assert!(finished.into_iter().max() >= Some(least));
     }
