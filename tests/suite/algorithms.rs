@@ -146,9 +146,15 @@ async fn a_greedy_client_gets_a_bucket_and_its_refill_but_only_a_logs_limit(site
 
 async fn a_limit_of_one_admits_one(site: Site) {
     for algorithm in Algorithm::ALL {
-        let decision =
-            site.limiter(api(Rule::of(algorithm, 1, "10s"))).check("api", "key").await.unwrap();
-        assert_eq!((decision.is_allowed(), decision.remaining()), (true, 0));
+        let limiter = site.limiter(api(Rule::of(algorithm, 1, "10s")));
+        for is_allowed in [true, false] {
+            let decision = limiter.check("api", "key").await.unwrap();
+            assert_eq!(
+                (decision.is_allowed(), decision.remaining()),
+                (is_allowed, 0),
+                "{algorithm}"
+            );
+        }
     }
 }
 

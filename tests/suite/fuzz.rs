@@ -101,24 +101,40 @@ async fn whatever_path_axum_routes_to_a_handler_is_counted_by_that_routes_rule()
     assert!(routed > 300, "only {routed} paths were routed");
 }
 
+/// A path that a valid `pattern` stands for, with `z` for each parameter and wildcard.
+fn path_for(pattern: &str) -> String {
+    let (mut chars, mut path) = (pattern.trim().chars().peekable(), String::new());
+    while let Some(c) = chars.next() {
+        let is_escaped_brace = matches!(c, '{' | '}') && chars.next_if_eq(&c).is_some();
+        match c {
+            '{' if !is_escaped_brace => path.extend(chars.find(|&c| c == '}').and(Some('z'))),
+            '*' => path.push('z'),
+            '/' | '%' | '0'..='9' | 'a'..='z' | 'A'..='Z' => path.push(c),
+            _ => path.extend(c.to_string().bytes().map(|byte| format!("%{byte:02X}"))),
+        }
+    }
+    path
+}
+
 #[tokio::test]
-async fn any_pattern_is_refused_or_can_be_matched() {
+async fn any_pattern_is_refused_or_matches_a_path_of_its_shape() {
     const PIECES: &[&str] =
         &["/", "/", "{", "}", "{a}", "{*a}", "*", ":", "a", "é", "%", " ", "GET "];
     let mut accepted = 0;
     for text in texts(PIECES, 4).map(lossy) {
-        let rules =
-            api(Rule::new(9, "1m").route(format!("/{text}")).exempt_route(format!("/x/{text}")));
-        match rules.clone().build() {
-            Ok(_) => {
-                accepted += u32::from(
-                    send(&Site::default().app(rules), request("/a//a/%2f")).await.status == 200,
-                )
-            }
-            Err(error) => assert!(error.field().ends_with("routes")),
+        let pattern = format!("/{text}");
+        let rules = api(Rule::new(9, "1m").route(&pattern).exempt_route(format!("/x{pattern}")));
+        if let Err(error) = rules.clone().build() {
+            assert!(error.field().ends_with("routes"), "{pattern:?}: {error}");
+            continue;
         }
+        let (app, path) = (Site::default().app(rules), path_for(&pattern));
+        let reply = send(&app, request(&path)).await;
+        assert_eq!(reply.header("x-ratelimit-remaining"), "8", "{pattern:?} on {path}");
+        assert_eq!(send(&app, request("/a//a/%2f")).await.status, 200);
+        accepted += 1;
     }
-    assert!(accepted > 100);
+    assert!(accepted > 100, "only {accepted} patterns were accepted");
 }
 
 #[test]
@@ -142,15 +158,17 @@ fn any_window_is_refused_or_in_range() {
         "w",
         "İ",
     ];
-    for text in texts(PIECES, 4).chain(texts(PIECES, 8)).map(lossy) {
-        if let Ok(quota) = Quota::new(1, &text) {
-            assert!(
-                (Duration::from_millis(1)..=Duration::from_secs(366 * 86_400))
-                    .contains(&quota.window()),
-                "{text}"
-            );
+    let (range, mut accepted) = (Duration::from_millis(1)..=Duration::from_secs(366 * 86_400), 0);
+    for text in texts(PIECES, 2).chain(texts(PIECES, 4)).chain(texts(PIECES, 8)).map(lossy) {
+        match Quota::new(1, &text) {
+            Ok(quota) => {
+                assert!(range.contains(&quota.window()), "{text}");
+                accepted += 1;
+            }
+            Err(error) => assert_eq!(error.field(), "window", "{text}"),
         }
     }
+    assert!(accepted > 20, "only {accepted} windows were accepted");
 }
 
 #[tokio::test]

@@ -1,6 +1,6 @@
 //! The rules file, and what `build` refuses.
 
-use std::time::Duration;
+use std::{fs, time::Duration};
 
 use tidegate::{Identity, KeyBy, Quota, Rule, Rules};
 
@@ -247,10 +247,14 @@ fn names_that_would_need_escaping_are_refused() {
 
 #[test]
 fn the_rules_files_in_the_manual_are_valid() {
-    for page in
-        [include_str!("../../docs/rules.md"), include_str!("../../docs/keys-and-proxies.md")]
-    {
-        let (_, from_block) = page.split_once("```toml\n").unwrap();
-        Rules::from_toml(from_block.split_once("```").unwrap().0).unwrap();
+    let mut files = 0;
+    for page in fs::read_dir(tidegate_tests::repository().join("docs")).unwrap() {
+        let path = page.unwrap().path();
+        for rest in fs::read_to_string(&path).unwrap().split("```toml\n").skip(1) {
+            let file = rest.split_once("```").unwrap().0;
+            Rules::from_toml(file).unwrap_or_else(|error| panic!("{path:?}: {error}"));
+            files += 1;
+        }
     }
+    assert!(files >= 6, "only {files} were found");
 }
