@@ -48,23 +48,8 @@ async fn a_client_that_its_proxy_cannot_name_does_not_share_the_proxys_exemption
 }
 
 #[tokio::test]
-async fn a_forwarding_header_sheds_no_ban_and_gains_no_override() {
-    let rules = "[rules.api]\nlimit = 5\nwindow = '1m'\nkey = 'global'\noverrides = [
-        { address = '203.0.113.0/24', limit = 0 }, { address = '198.51.100.0/24', limit = 50 }]";
-    let app = Site::default().app(tidegate::Rules::from_toml(rules).unwrap().into_builder());
-    let via: Headers = &[("x-forwarded-for", "192.0.2.1")];
-    for (request, limit) in [
-        (sent("203.0.113.1", via), "0"),
-        (sent("198.51.100.1", via), "5"),
-        (from("198.51.100.1"), "50"),
-    ] {
-        assert_eq!(send(&app, request).await.header("x-ratelimit-limit"), limit);
-    }
-}
-
-#[tokio::test]
 async fn a_forwarding_header_costs_an_address_its_raise_and_lifts_no_ban() {
-    for key in [KeyBy::ip(), KeyBy::header("x-api-key")] {
+    for key in [KeyBy::ip(), KeyBy::header("x-api-key"), KeyBy::global()] {
         let rule =
             Rule::new(100, "1m").key(key).override_address("203.0.113.0/24", Terms::new().limit(0));
         let rule = rule.override_address("192.0.2.0/24", Terms::new().limit(500));
@@ -72,7 +57,8 @@ async fn a_forwarding_header_costs_an_address_its_raise_and_lifts_no_ban() {
         for (header, raised) in [("accept", "500"), ("via", "100"), ("x-forwarded-for", "100")] {
             let sent =
                 |address| from(address).header("x-api-key", "k").header(header, "198.51.100.1");
-            assert_eq!(send(&app, sent("203.0.113.9")).await.status, 429, "{header}");
+            let banned = send(&app, sent("203.0.113.9")).await;
+            assert_eq!((banned.status, banned.header("x-ratelimit-limit")), (429, "0"), "{header}");
             assert_eq!(send(&app, sent("192.0.2.9")).await.header("x-ratelimit-limit"), raised);
         }
     }
