@@ -21,6 +21,7 @@ pub struct Relay {
 
 #[derive(Debug, Default)]
 struct Link {
+    round_trip: Duration,
     state: Mutex<State>,
     resumed: Condvar,
 }
@@ -28,7 +29,6 @@ struct Link {
 #[derive(Debug, Default)]
 struct State {
     target: u16,
-    round_trip: Duration,
     /// Indexed by [`Direction`].
     is_paused: [bool; 2],
     is_closed: bool,
@@ -48,8 +48,8 @@ impl Relay {
     /// A link to the server on the loopback port `target`.
     pub fn to(target: u16, round_trip: Duration) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let state = Mutex::new(State { target, round_trip, ..State::default() });
-        let link = Arc::new(Link { state, ..Link::default() });
+        let state = Mutex::new(State { target, ..State::default() });
+        let link = Arc::new(Link { round_trip, state, ..Link::default() });
         let relay = Self { port: listener.local_addr().unwrap().port(), link: link.clone() };
         thread::spawn(move || {
             for client in listener.incoming().flatten().take_while(|_| !link.state().is_closed) {
@@ -63,11 +63,6 @@ impl Relay {
     /// Its URL under `scheme`, such as `redis` or `http`.
     pub fn url(&self, scheme: &str) -> String {
         format!("{scheme}://127.0.0.1:{}", self.port)
-    }
-
-    /// Changes the delay of what is sent from now on.
-    pub fn set_round_trip(&self, round_trip: Duration) {
-        self.link.state().round_trip = round_trip;
     }
 
     /// Sends new connections to another port and leaves the open ones, as a change of DNS does.
@@ -122,7 +117,7 @@ impl Link {
         state.connections.retain(|known| known.strong_count() > 0);
         state.connections.push(Arc::downgrade(&connection));
         for direction in [Direction::Requests, Direction::Replies] {
-            self.forward(connection.clone(), direction, Instant::now() + state.round_trip);
+            self.forward(connection.clone(), direction, Instant::now() + self.round_trip);
         }
         Ok(())
     }
@@ -134,7 +129,7 @@ impl Link {
         thread::spawn(move || {
             let mut buffer = vec![0; 65_536];
             while let Ok(read @ 1..) = (&source[direction as usize]).read(&mut buffer) {
-                let due = Instant::now().max(open) + link.state().round_trip / 2;
+                let due = Instant::now().max(open) + link.round_trip / 2;
                 if stamped.send((due, buffer[..read].to_vec())).is_err() {
                     break;
                 }
