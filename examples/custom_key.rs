@@ -16,8 +16,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         .rule("per-key", Rule::new(5, "1m"))
         .rule("per-address", Rule::new(20, "1m").key(KeyBy::ip()))
         .build()?;
-    let layer = RateLimitLayer::new(rules)
-        .key(|request| Some(request.headers.get("x-api-key")?.to_str().ok()?.to_owned()));
+    let layer = RateLimitLayer::new(rules).key(|request| request.headers.get("x-api-key").cloned());
     let app = Router::new().route("/", get("hello\n")).layer(layer);
 
     let listener = tokio::net::TcpListener::bind("127.0.0.1:3000").await?;
