@@ -408,9 +408,6 @@ async fn a_server_clock_that_steps_back_locks_nobody_out_and_grants_nothing() {
             assert_eq!(passes(&store, ask, used).await, used);
 
             clock.store(START - HOUR, Relaxed);
-            let writes = redis.calls_of(&["set"]);
-            assert_eq!(run(&store, Op::Peek, ask, None).await.ok, used < 10, "{quota:?}");
-            assert_eq!(redis.calls_of(&["set"]), writes);
             let mut passed = passes(&store, ask, 10).await;
             // A bucket knows the time of its last charge to a second only.
             clock.store(START - HOUR + SECOND, Relaxed);
@@ -420,6 +417,29 @@ async fn a_server_clock_that_steps_back_locks_nobody_out_and_grants_nothing() {
             clock.store(START - HOUR + 1_200 * SECOND, Relaxed);
             assert_eq!(passes(&store, ask, 11).await, 10, "{quota:?} two windows later");
         }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server: run tests/run.sh"]
+async fn a_client_that_only_peeks_does_not_wait_out_a_step_of_the_servers_clock() {
+    let (redis, clock) = (Redis::start(), Arc::new(AtomicU64::default()));
+    let store = with_server_clock(&redis, clock.clone());
+    for algorithm in Algorithm::ALL {
+        let ask = Ask::new(at_once(algorithm, 2, "1m"), 1);
+        clock.store(START, Relaxed);
+        assert_eq!(passes(&store, ask, 3).await, 2);
+
+        let (writes, stepped) = (redis.calls_of(&["set"]), START - HOUR);
+        for (time, has_room) in [(START, false), (stepped, false), (stepped + 2 * MINUTE, true)] {
+            clock.store(time, Relaxed);
+            assert_eq!(
+                run(&store, Op::Peek, ask, None).await.ok,
+                has_room,
+                "{algorithm} at {time}"
+            );
+        }
+        assert_eq!(redis.calls_of(&["set"]), writes + 1, "only the step is written");
     }
 }
 

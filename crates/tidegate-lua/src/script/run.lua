@@ -3,7 +3,7 @@
 -- A value that was written further in the future than this shows that the clock has stepped back.
 local CLOCK_TOLERANCE = 60 * SECOND
 
-local CHARGE, PEEK, RESET, SETTLE, TEST = 99, 112, 114, 115, 116 -- c, p, r, s, t
+local CHARGE, RESET, SETTLE, TEST = 99, 114, 115, 116 -- c, r, s, t
 local LAST_OF_CALL, MORE_USES, ONLY_USE = 49, 48, 50 -- 1, 0, 2
 
 -- Each key's value as it was read, which becomes its field in the reply.
@@ -112,12 +112,13 @@ for position = position, #program, 7 do
         if value then
           expires_at = blocked_until > spent_at and blocked_until or spent_at
           expires_at = expires_at - expires_at % grid + grid
-          -- After the server's clock has stepped back, the state moves back with it.
+          -- After the server's clock has stepped back, the state moves back with it. Even a peek
+          -- writes that, or a client that peeks until it has room would never see its wait shorten.
           if written_at - now > CLOCK_TOLERANCE and not ask.has_supplied_time then
             local shift = written_at - now
             rewrites = false
             if ask.carry_over then shift = shift - shift % ask.window end
-            blocked_until, changed_by = math.max(0, blocked_until - shift), op ~= PEEK and shift > 0 and ask
+            blocked_until, changed_by = math.max(0, blocked_until - shift), shift > 0 and ask
             if is_log then
               values[key], spent_at, first = SUMMARIZED, shift_log(first, shift)
             else
