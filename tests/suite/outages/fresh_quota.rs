@@ -11,7 +11,7 @@ use tidegate_tests::{Redis, Relay};
 use tokio::time::sleep;
 
 use super::{DOWN, Mood, Moody};
-use crate::support::{PATIENT, PausedClock, api, passes};
+use crate::support::{PATIENT, PausedClock, Site, api, passes};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -98,6 +98,37 @@ async fn a_client_within_its_limit_is_not_refused_after_an_outage() {
             sleep(4 * SECOND).await;
         }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn permits_from_an_outage_bind_before_the_store_has_heard_of_them() {
+    let (limiter, store, _) = Moody::behind(api(Rule::in_flight(2)).rule("b", Rule::new(9, "1h")));
+    let hold = || limiter.all(["api", "b"].map(|rule| limiter.query(rule, "key"))).hold();
+    store.be(DOWN);
+    let (first, _second) = (hold().await.unwrap(), hold().await.unwrap());
+    store.be(Mood::Well);
+    for _ in 0..3 {
+        assert_eq!(hold().await.unwrap_err().rule(), Some("api"));
+    }
+
+    // The refused requests have left nothing behind, in the store or in the fallback.
+    assert_eq!(limiter.peek("api", "key").await.unwrap().remaining(), 2);
+    drop(first);
+    let mut passed = 0;
+    for _ in 0..9 {
+        passed += u32::from(hold().await.is_ok());
+    }
+    assert_eq!(passed, 7);
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server: run tests/run.sh"]
+async fn a_redis_that_loses_its_leases_grants_their_holder_no_more() {
+    let site = Site::on_redis();
+    let limiter = site.limiter(api(Rule::in_flight(1)));
+    let _permit = limiter.query("api", "key").hold().await.unwrap();
+    site.redis.as_ref().unwrap().run::<()>("FLUSHALL");
+    assert_eq!(limiter.query("api", "key").hold().await.unwrap_err().status(), 429);
 }
 
 #[tokio::test(start_paused = true)]

@@ -16,6 +16,7 @@ use crate::{
     active_rule::{ActiveRule, run_in_memory},
     demand::{Demand, Failure},
     policy::OnStoreError,
+    runtime,
     standing::Source,
 };
 
@@ -74,6 +75,18 @@ impl Fallback<'_> {
             demands[place] = demand;
         }
         Ok(())
+    }
+
+    /// A refusal, if this process alone holds too many permits for the demand to fit. The store
+    /// hears of permits from an outage, or of any that it has lost, only when they are renewed.
+    pub(super) fn refusal_of_permits(&self, demand: &Demand) -> Option<Reading> {
+        // On Workers the count is no proof, since a cancelled request may never drop its permit.
+        if !demand.takes_permits() || demand.ask.shadow || !runtime::CAN_SPAWN {
+            return None;
+        }
+        let mut copy = [demand.clone()];
+        run_in_memory(&Op::Peek, self.rules, &mut copy, self.time).ok()?;
+        Some(copy[0].reading).filter(|reading| !reading.ok)
     }
 
     /// Repeats here what the store has just done, on the counters that are left from an outage. If

@@ -185,12 +185,22 @@ impl Remote {
             (demand.reading, demand.source) = (reading, Source::Store);
         }
         let is_charged = op == Op::Charge && demands.iter().all(Demand::admits);
+        let refusal_at = |place| Some((place, fallback.refusal_of_permits(&demands[place])?));
+        if is_charged && let Some((place, refusal)) = (0..demands.len()).find_map(refusal_at) {
+            // Awaited, so that the charges stay pending until they are back. Otherwise the fallback
+            // could see them in another call's reading, and think that the store had caught up.
+            let charges = demands.iter().filter(|it| it.reading.ok);
+            join_all(charges.map(|it| self.give_back(rules, it))).await;
+            demands[place].reading = refusal;
+            return Ok(());
+        }
         let now = time.now();
         fallback.follow(op, &flight, demands, now);
         flight.answered(op, demands, now);
         if is_charged && !demands.iter().all(Demand::admits) {
             // The counter that refused keeps its charge, which the outage owed to the store.
-            demands.iter().filter(|it| it.reading.ok).for_each(|it| self.give_back(rules, it));
+            let charges = demands.iter().filter(|it| it.reading.ok);
+            charges.for_each(|it| runtime::spawn(self.give_back(rules, it)));
         }
         Ok(())
     }
@@ -205,11 +215,11 @@ impl Remote {
         self.store.run(op, [item(rules, demand)]).await.ok()?.pop()
     }
 
-    /// Refunds a charge in the background. If that fails, it has been logged and the charge stands.
-    fn give_back(&self, rules: &[ActiveRule], charge: &Demand) {
+    /// Refunds a charge in the store alone. If that fails, it has been logged and the charge stands.
+    fn give_back(&self, rules: &[ActiveRule], charge: &Demand) -> impl Future<Output = ()> + use<> {
         let (store, (op, refund)) = (self.store.clone(), refund_of(charge));
         let item = item(rules, &refund);
-        runtime::spawn(async move { _ = store.run(op, [item]).await });
+        async move { _ = store.run(op, [item]).await }
     }
 }
 
