@@ -144,6 +144,21 @@ async fn a_refusal_left_from_an_outage_charges_no_other_rule() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_charge_that_goes_back_does_not_pay_for_what_an_outage_admitted() {
+    for algorithm in Algorithm::ALL {
+        let (limiter, store, _) =
+            Moody::behind(api(thirty(algorithm)).rule("b", Rule::new(1, "1h")));
+        let both = || limiter.all(["api", "b"].map(|rule| limiter.query(rule, "key"))).check();
+        store.be(DOWN);
+        assert!(both().await.unwrap().is_allowed());
+        store.be(Mood::Well);
+        assert!(!both().await.unwrap().is_allowed());
+        sleep(SECOND).await;
+        assert_eq!(passes(&limiter, 30).await, 29, "{algorithm}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_flood_of_new_keys_makes_the_least_used_forgotten_first() {
     let (limiter, store, _) = Moody::behind(api(thirty(Algorithm::FixedWindow)));
     assert_eq!(passes(&limiter, 22).await, 22);

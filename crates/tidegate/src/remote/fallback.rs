@@ -136,11 +136,13 @@ impl Fallback<'_> {
             Vec::from_iter(held.iter().map(|&at| flight.others_pending(op, flight.ids[at])));
         // A full table only misses this charge, which the store has counted.
         let locals = self.run(local_op, &held, demands).unwrap_or_default();
+        let is_undone = local_op == Op::Charge && !locals.iter().all(Demand::admits);
         for ((place, local), unseen) in held.into_iter().zip(locals).zip(unseen) {
             let read = &mut demands[place].reading;
             let in_store =
                 used(&Reading { now: read.now.saturating_add(age), ..*read }, &local.ask.quota);
-            if let Some(unseen) = unseen {
+            // A charge that is about to be refunded brings the store no closer to the fallback.
+            if let Some(unseen) = unseen.filter(|_| !(is_undone && local.admits())) {
                 self.compare(flight.ids[place], &local, unseen, in_store);
             }
             if read.ok && !local.admits() {
