@@ -1,14 +1,14 @@
-//! A quota as configuration writes it.
+//! A quota from any format that serde reads.
 
 use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, de::Error};
 
-use crate::{Algorithm, ConfigError, IntoDuration, Period, Quota};
+use crate::{Algorithm, ConfigError, IntoDuration, Period, Quota, QuotaFields};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Fields {
+struct Written {
     limit: Option<OrText<u32>>,
     window: Option<OrText<Duration>>,
     algorithm: Option<String>,
@@ -18,7 +18,7 @@ struct Fields {
     time_zone: Option<String>,
     anchor: Option<String>,
     in_flight: Option<OrText<u32>>,
-    lease: Option<String>,
+    lease: Option<OrText<Duration>>,
 }
 
 /// The environment gives every value as text.
@@ -37,60 +37,48 @@ fn number(field: &str, value: Option<OrText<u32>>) -> Result<Option<u32>, Config
     value.map(read).transpose()
 }
 
+fn span(value: OrText<Duration>) -> Result<Duration, String> {
+    match value {
+        OrText::Value(span) => Ok(span),
+        OrText::Text(text) => text.into_duration(),
+    }
+}
+
 fn one_of<T: Copy>(
     field: &str,
-    word: &str,
+    word: Option<String>,
     all: &[T],
     name: fn(T) -> &'static str,
-) -> Result<T, ConfigError> {
+) -> Result<Option<T>, ConfigError> {
+    let Some(word) = word else { return Ok(None) };
     let found = all.iter().copied().find(|&it| name(it).eq_ignore_ascii_case(word.trim()));
-    found.ok_or_else(|| {
+    found.map(Some).ok_or_else(|| {
         let names = Vec::from_iter(all.iter().copied().map(name)).join(", ");
         ConfigError::new(field, format!("{word:?} is not one of {names}"))
     })
 }
 
-impl Fields {
+impl Written {
     fn quota(self) -> Result<Quota, ConfigError> {
-        let (limit, in_flight) =
-            (number("limit", self.limit)?, number("in_flight", self.in_flight)?);
-        let mut quota = match (limit, self.window, self.algorithm, self.period, in_flight) {
-            (Some(limit), Some(window), algorithm, None, None) => {
-                let window = match window {
-                    OrText::Value(window) => window,
-                    OrText::Text(text) => {
-                        text.into_duration().map_err(|it| ConfigError::new("window", it))?
-                    }
-                };
-                match algorithm {
-                    Some(name) => Quota::of(
-                        one_of("algorithm", &name, &Algorithm::ALL, Algorithm::name)?,
-                        limit,
-                        window,
-                    )?,
-                    None => Quota::new(limit, window)?,
-                }
-            }
-            (Some(limit), None, None, Some(period), None) => {
-                Quota::calendar(limit, one_of("period", &period, &Period::ALL, Period::name)?)?
-            }
-            (None, None, None, None, Some(limit)) => Quota::in_flight(limit)?,
-            _ => {
-                let reason = "it needs a limit with a window or with a period, or else `in_flight`";
-                return Err(ConfigError::new("quota", reason));
-            }
+        let fields = QuotaFields {
+            limit: number("limit", self.limit)?,
+            window: self.window.map(span),
+            algorithm: one_of("algorithm", self.algorithm, &Algorithm::ALL, Algorithm::name)?,
+            capacity: number("capacity", self.capacity)?,
+            burst: number("burst", self.burst)?,
+            period: one_of("period", self.period, &Period::ALL, Period::name)?,
+            time_zone: self.time_zone,
+            anchor: self.anchor,
+            in_flight: number("in_flight", self.in_flight)?,
+            lease: self.lease.map(span),
         };
-        quota = number("capacity", self.capacity)?.map_or(Ok(quota), |it| quota.capacity(it))?;
-        quota = number("burst", self.burst)?.map_or(Ok(quota), |it| quota.burst(it))?;
-        quota = self.time_zone.map_or(Ok(quota), |zone| quota.time_zone(&zone))?;
-        quota = self.anchor.map_or(Ok(quota), |anchor| quota.anchor(&anchor))?;
-        self.lease.map_or(Ok(quota), |lease| quota.lease(lease))
+        fields.quota()
     }
 }
 
 /// Reads the fields that a rule has for its quota, such as `{ limit = 100, window = "1m" }`.
 impl<'de> Deserialize<'de> for Quota {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Fields::deserialize(deserializer)?.quota().map_err(D::Error::custom)
+        Written::deserialize(deserializer)?.quota().map_err(D::Error::custom)
     }
 }

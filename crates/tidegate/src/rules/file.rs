@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, time::Duration};
 
-use tidegate_core::{Algorithm, ConfigError, IntoDuration, Key, Period, ToKey};
+use tidegate_core::{Algorithm, ConfigError, IntoDuration, Key, Period, QuotaFields, ToKey};
 use tidegate_memory::WhenFull;
 use toml::{Table, Value};
 
@@ -182,7 +182,7 @@ fn read_rule(fields: Table) -> Result<Rule, ConfigError> {
 
 fn read_terms(fields: &mut Fields) -> Result<Terms, ConfigError> {
     let algorithms = Algorithm::ALL.map(|algorithm| (algorithm.name(), algorithm));
-    Ok(Terms {
+    let fields = QuotaFields {
         limit: fields.take("limit", number)?,
         window: fields.take("window", span)?.map(IntoDuration::into_duration),
         algorithm: fields.take("algorithm", one_of(&algorithms))?,
@@ -194,8 +194,8 @@ fn read_terms(fields: &mut Fields) -> Result<Terms, ConfigError> {
         anchor: fields.take("anchor", local_time)?,
         in_flight: fields.take("in_flight", number)?,
         lease: fields.take("lease", span)?.map(IntoDuration::into_duration),
-        until: None,
-    })
+    };
+    Ok(Terms { fields, until: None })
 }
 
 /// The error quotes nothing of an entry of the wrong shape, in which a key may stand anywhere.

@@ -125,10 +125,9 @@ fn queue(rule: &Rule, quota: &Quota) -> Result<Option<Queue>, ConfigError> {
 
 fn limits(rule: &Rule, ipv6_prefix: u8) -> Result<Limits, ConfigError> {
     let limit = |terms: &Terms| {
-        let terms = terms.over(&rule.terms);
         let until =
             terms.until.map(|until| micros(until.duration_since(UNIX_EPOCH).unwrap_or_default()));
-        Ok(Limit { quota: Some(terms.quota()?).filter(|_| !terms.is_closed()), until })
+        Ok(Limit { quota: terms.quota_over(&rule.terms)?, until })
     };
     let mut others = Vec::with_capacity(rule.plans.len() + rule.overrides.len());
     for (name, terms) in &rule.plans {

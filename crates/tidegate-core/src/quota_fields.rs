@@ -1,0 +1,71 @@
+//! A quota as people write it: in a rule, a plan, an override or their own configuration.
+
+use std::time::Duration;
+
+use crate::{Algorithm, ConfigError, Period, Quota};
+
+/// The fields that were written, not yet checked. A span that did not parse holds the reason.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[expect(missing_docs, reason = "each is the field of that name in the rules file")]
+pub struct QuotaFields {
+    pub limit: Option<u32>,
+    pub window: Option<Result<Duration, String>>,
+    pub algorithm: Option<Algorithm>,
+    pub capacity: Option<u32>,
+    pub burst: Option<u32>,
+    pub period: Option<Period>,
+    pub time_zone: Option<String>,
+    pub anchor: Option<String>,
+    pub in_flight: Option<u32>,
+    pub lease: Option<Result<Duration, String>>,
+}
+
+impl QuotaFields {
+    /// The quota that the fields describe.
+    ///
+    /// # Errors
+    ///
+    /// A field is missing, is out of range, or does not go with another.
+    pub fn quota(&self) -> Result<Quota, ConfigError> {
+        let missing = |field: &str, example: &str| {
+            ConfigError::new(field, format!("is missing; write for example {field} = {example}"))
+        };
+        let limit = || self.limit.ok_or_else(|| missing("limit", "100"));
+        let mut quota = if let Some(cap) = self.in_flight {
+            self.refuse_beside("in_flight", &["limit", "window", "algorithm", "period"])?;
+            Quota::in_flight(cap)?
+        } else if let Some(period) = self.period {
+            self.refuse_beside("period", &["window", "algorithm"])?;
+            Quota::calendar(limit()?, period)?
+        } else {
+            let limit = limit()?;
+            let window = self.window.clone().ok_or_else(|| missing("window", r#""1m""#))?;
+            let window = window.map_err(|reason| ConfigError::new("window", reason))?;
+            match self.algorithm {
+                Some(algorithm) => Quota::of(algorithm, limit, window)?,
+                None => Quota::new(limit, window)?,
+            }
+        };
+        quota = self.time_zone.as_ref().map_or(Ok(quota), |zone| quota.time_zone(zone))?;
+        quota = self.anchor.as_ref().map_or(Ok(quota), |anchor| quota.anchor(anchor))?;
+        if let Some(lease) = self.lease.clone() {
+            quota = quota.lease(lease.map_err(|reason| ConfigError::new("lease", reason))?)?;
+        }
+        quota = self.capacity.map_or(Ok(quota), |capacity| quota.capacity(capacity))?;
+        self.burst.map_or(Ok(quota), |burst| quota.burst(burst))
+    }
+
+    /// Fails if one of `others` is set, since `field` takes their place.
+    fn refuse_beside(&self, field: &str, others: &[&str]) -> Result<(), ConfigError> {
+        let set = [
+            ("limit", self.limit.is_some()),
+            ("window", self.window.is_some()),
+            ("algorithm", self.algorithm.is_some()),
+            ("period", self.period.is_some()),
+        ];
+        match set.into_iter().find(|(name, is_set)| *is_set && others.contains(name)) {
+            Some((name, _)) => Err(ConfigError::new(name, format!("`{field}` takes its place"))),
+            None => Ok(()),
+        }
+    }
+}
