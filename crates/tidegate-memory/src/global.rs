@@ -1,6 +1,6 @@
 //! One quota for everyone, without a runtime.
 
-use std::sync::{Mutex, PoisonError, atomic::Ordering};
+use std::sync::{Mutex, atomic::Ordering};
 
 use portable_atomic::AtomicU128;
 use tidegate_core::{Algorithm, Ask, CheckError, Counter, Op, Outcome, Quota, Reading, Record};
@@ -8,7 +8,7 @@ use tidegate_core::{Algorithm, Ask, CheckError, Counter, Op, Outcome, Quota, Rea
 use crate::{
     Clock, TimeSource, Wait, Waiters,
     contention::{OwnLine, back_off},
-    in_wall_time,
+    in_wall_time, lock,
     wait::Waitable,
 };
 
@@ -140,8 +140,7 @@ impl GlobalLimiter {
     #[inline(never)]
     fn apply(&self, op: Op, ask: Ask) -> Reading {
         if self.quota.algorithm() == Algorithm::SlidingLog {
-            let mut log = self.log.lock().unwrap_or_else(PoisonError::into_inner);
-            return log.apply_one(op, &ask, true, self.time.now());
+            return lock(&self.log).apply_one(op, &ask, true, self.time.now());
         }
         loop {
             let seen = self.counter.0.load(Ordering::Acquire);

@@ -2,12 +2,12 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex},
 };
 
 use tidegate_core::{Micros, Quota};
 
-use crate::{Bounds, Table};
+use crate::{Bounds, Table, lock};
 
 /// Counters in this process's memory: one bounded table for each rule name.
 ///
@@ -33,12 +33,12 @@ impl MemoryStore {
 
     /// The number of keys held, over all rules.
     pub fn key_count(&self) -> usize {
-        self.lock().by_rule.values().map(|table| table.key_count()).sum()
+        lock(&self.tables).by_rule.values().map(|table| table.key_count()).sum()
     }
 
     /// How many live keys have been evicted, over all rules.
     pub fn evictions(&self) -> u64 {
-        let tables = self.lock();
+        let tables = lock(&self.tables);
         tables.by_rule.values().map(|table| table.evictions()).sum::<u64>() + tables.past_evictions
     }
 
@@ -46,19 +46,15 @@ impl MemoryStore {
     #[doc(hidden)]
     pub fn table(&self, rule: &Arc<str>, quota: Quota, bounds: Bounds) -> Arc<Table> {
         let new = || Arc::new(Table::new(rule, quota, bounds));
-        self.lock().by_rule.entry(rule.clone()).or_insert_with(new).clone()
+        lock(&self.tables).by_rule.entry(rule.clone()).or_insert_with(new).clone()
     }
 
     /// Drops the tables that nobody else holds and whose keys are all spent at `now`.
     #[doc(hidden)]
     pub fn drop_unused_tables(&self, now: Micros) {
-        let Tables { by_rule, past_evictions } = &mut *self.lock();
+        let Tables { by_rule, past_evictions } = &mut *lock(&self.tables);
         let unused = by_rule
             .extract_if(|_, table| Arc::get_mut(table).is_some_and(|table| table.is_spent(now)));
         *past_evictions += unused.map(|(_, table)| table.evictions()).sum::<u64>();
-    }
-
-    fn lock(&self) -> MutexGuard<'_, Tables> {
-        self.tables.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

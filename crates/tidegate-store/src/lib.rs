@@ -15,12 +15,11 @@ pub mod conformance;
 mod contract;
 #[cfg(not(all(target_arch = "wasm32", target_os = "unknown")))]
 pub mod deadline;
-mod lock;
 mod memory;
 mod split;
 pub mod tls;
 
 pub use call::{Call, Item, no_answer};
 pub use contract::Store;
-pub use lock::lock;
 pub use split::run_split;
+pub use tidegate_memory::lock;

@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     future::poll_fn,
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc, Mutex,
         atomic::{AtomicU64, Ordering},
     },
     task::{Poll, Waker},
@@ -13,7 +13,7 @@ use std::{
 
 use tidegate_core::{BoxFuture, MAX_TIME, Micros, micros};
 
-use crate::Clock;
+use crate::{Clock, lock};
 
 /// A clock that moves only when told to. Clones share it, and moving it wakes the waiters whose
 /// time has come.
@@ -55,17 +55,13 @@ impl ManualClock {
 
     fn update(&self, next: impl FnOnce(Micros) -> Micros) {
         let due = {
-            let mut sleepers = self.sleepers();
+            let mut sleepers = lock(&self.0.sleepers);
             let now = next(self.0.now.load(Ordering::Acquire));
             self.0.now.store(now, Ordering::Release);
             let later = sleepers.split_off(&(now + 1, 0));
             std::mem::replace(&mut *sleepers, later)
         };
         due.into_values().for_each(Waker::wake);
-    }
-
-    fn sleepers(&self) -> MutexGuard<'_, Sleepers> {
-        self.0.sleepers.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -77,7 +73,7 @@ impl Clock for ManualClock {
     fn sleep_until(&self, time: Duration) -> BoxFuture<'_, ()> {
         let place = (micros(time), self.0.next_sleeper.fetch_add(1, Ordering::Relaxed));
         Box::pin(poll_fn(move |context| {
-            let mut sleepers = self.sleepers();
+            let mut sleepers = lock(&self.0.sleepers);
             if self.now() >= time {
                 return Poll::Ready(());
             }

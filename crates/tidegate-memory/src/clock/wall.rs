@@ -5,7 +5,7 @@
 
 use std::{
     sync::{
-        LazyLock, Mutex, PoisonError,
+        LazyLock, Mutex,
         atomic::{AtomicU64, Ordering},
     },
     time::{Duration, Instant, SystemTime},
@@ -14,6 +14,7 @@ use std::{
 use tidegate_core::{MAX_TIME, Micros};
 
 use super::LEAD;
+use crate::lock;
 
 /// Time is kept here in eighths of a microsecond, so that rounding never makes it step back.
 const FRACTION_BITS: u32 = 3;
@@ -74,7 +75,7 @@ impl WallClock {
 
     #[cold]
     fn measure(&self) -> Micros {
-        let mut follower = self.follower.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut follower = lock(&self.follower);
         let wall = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let before = self.counter_time();
         let uptime = self.started.elapsed();

@@ -5,7 +5,7 @@ use std::{
     future::poll_fn,
     num::NonZeroU32,
     sync::{
-        Mutex, MutexGuard, PoisonError,
+        Mutex, MutexGuard,
         atomic::{AtomicUsize, Ordering},
     },
     task::{Poll, Waker},
@@ -14,6 +14,7 @@ use std::{
 use tidegate_core::Micros;
 
 use super::pace::Pace;
+use crate::lock;
 
 /// The waiters of one line that may ask at a time. More would only wait in the store's queue, and
 /// run into their deadline there.
@@ -130,7 +131,7 @@ impl Waiters {
     }
 
     fn lines(&self) -> MutexGuard<'_, HashMap<u64, Line>> {
-        self.lines.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.lines)
     }
 }
 
