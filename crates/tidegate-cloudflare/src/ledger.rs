@@ -3,13 +3,11 @@
 use std::collections::BTreeMap;
 
 use tidegate_core::{Micros, Readings, Record, StoreError, StoreErrorKind};
-use tidegate_store::Call;
+use tidegate_store::{Call, SUPPLIED_CLOCK_LIFE};
 
 const FORMAT_VERSION: u8 = 1;
 /// An idle object keeps its memory for this long, so state that is spent sooner needs no write.
 const IDLE_EVICTION: Micros = 10_000_000;
-/// A supplied clock may stand still, so its state lasts at least this long in real time.
-const SUPPLIED_CLOCK_LIFE: Micros = 60_000_000;
 
 /// What is stored: the version, then each counter's name, real expiry and [`Record::to_bytes`].
 type Row = (u8, Vec<(String, Micros, Vec<u8>)>);

@@ -3,12 +3,10 @@
 use std::{collections::BTreeMap, mem};
 
 use tidegate_core::{Ask, Key, Micros, Op, Readings, Record, StoreError, StoreErrorKind};
-use tidegate_store::{Call, Item};
+use tidegate_store::{Call, Item, SUPPLIED_CLOCK_LIFE};
 
 /// The version of the rows' IDs. A row's state has a version of its own.
 const FORMAT_VERSION: u8 = 1;
-/// A supplied clock may stand still, so its state lasts at least this long on the database's.
-const SUPPLIED_CLOCK_LIFE: Micros = 60_000_000;
 
 /// The digest of a prefix, a client's key and a counter's name.
 pub(crate) type Id = u128;

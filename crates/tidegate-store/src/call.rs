@@ -5,6 +5,9 @@ use std::{sync::Arc, time::Duration};
 use smallvec::SmallVec;
 use tidegate_core::{Ask, Digest, Key, Micros, Op, Quota, StoreError, StoreErrorKind, ToKey};
 
+/// A supplied clock may stand still, so what is stored under it lasts at least this long in real time.
+pub const SUPPLIED_CLOCK_LIFE: Micros = 60_000_000;
+
 /// One operation on one or more counters.
 ///
 /// ```

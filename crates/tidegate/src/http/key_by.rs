@@ -42,7 +42,6 @@ pub(super) enum KeySource {
     Async(OfRequest<BoxFuture<'static, Option<Key>>>),
 }
 
-/// Closures are equal only to their own clones.
 impl PartialEq for KeySource {
     fn eq(&self, other: &Self) -> bool {
         match (self, other) {
