@@ -39,7 +39,7 @@ impl Admission {
 
     /// Whether there is no store to wait for.
     pub(crate) fn is_local(&self) -> bool {
-        self.snapshot.backend.remote.is_none() || self.demands.is_empty()
+        is_local(&self.snapshot, &self.demands)
     }
 
     /// Charges or peeks at all the demands, and says whether their request is admitted.
@@ -58,14 +58,18 @@ impl Admission {
 
     /// Charges, and gives the permits that were taken. A refusal is the `Err`.
     pub(crate) async fn admit(&mut self, origin: &Origin<'_>) -> Result<Permit, Error> {
+        if let Some(admitted) = self.admit_now(origin) {
+            return admitted;
+        }
         let permit = match self.demands.iter().any(Demand::takes_permits) {
             true => Box::pin(holding::admit(&self.snapshot, &mut self.demands, origin)).await?,
             false => self.decide(Op::Charge, origin).await?.then(Permit::default),
         };
-        permit.ok_or_else(|| Error::limited(self.decision()))
+        permit.ok_or_else(|| refusal(&self.snapshot, &self.demands))
     }
 
-    /// [`Admission::admit`], unless that may have to wait for the store or in a queue.
+    /// The part of [`Admission::admit`] that needs no future. `None` means that the request may have
+    /// to wait for the store or in a queue.
     #[inline(always)]
     pub(crate) fn admit_now(&mut self, origin: &Origin<'_>) -> Option<Result<Permit, Error>> {
         #[inline(never)]
@@ -121,6 +125,11 @@ impl Admission {
 }
 
 #[inline(always)]
+fn is_local(snapshot: &Snapshot, demands: &[Demand]) -> bool {
+    snapshot.backend.remote.is_none() || demands.is_empty()
+}
+
+#[inline(always)]
 fn admit_now(
     snapshot: &Arc<Snapshot>,
     demands: &mut [Demand],
@@ -128,15 +137,18 @@ fn admit_now(
 ) -> Option<Result<Permit, Error>> {
     let takes_permits = demands.iter().any(Demand::takes_permits);
     let has_queue = |demand: &Demand| snapshot.policy(demand.rule).queue.is_some();
-    if (snapshot.backend.remote.is_some() && !demands.is_empty())
-        || (takes_permits && demands.iter().any(has_queue))
-    {
+    if !is_local(snapshot, demands) || (takes_permits && demands.iter().any(has_queue)) {
         return None;
     }
     Some(match decide_now(snapshot, &Op::Charge, demands, origin) {
         Ok(true) if takes_permits => Ok(Permit::granted(snapshot, demands)),
         Ok(true) => Ok(Permit::default()),
-        Ok(false) => Err(Error::limited(Decision::of(snapshot, Demand::tightest(demands)))),
+        Ok(false) => Err(refusal(snapshot, demands)),
         Err(error) => Err(error),
     })
+}
+
+#[inline(never)]
+fn refusal(snapshot: &Arc<Snapshot>, demands: &[Demand]) -> Error {
+    Error::limited(Decision::of(snapshot, Demand::tightest(demands)))
 }
