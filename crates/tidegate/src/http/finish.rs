@@ -6,7 +6,7 @@ use tidegate_core::Reading;
 
 use super::{
     context::Context,
-    headers::{is_another_refusal, write_lists, write_numbers},
+    headers::{is_another_refusal, write_headers, write_lists, write_numbers},
     rpc_ending::{RpcEnding, grpc_succeeded},
     rules::HttpRules,
     style::Style,
@@ -119,12 +119,7 @@ pub(super) fn add_headers<B>(
         let inner = inner.cloned();
         return add_merged_headers(context, refunded, inner, response);
     }
-    let tightest = Demand::tightest(demands);
-    write_numbers(&tightest.standing(), style, response.headers_mut());
-    if let Some(list) = style.list.filter(|_| tightest.standing().is_enforced()) {
-        let item = (&*snapshot.policy(tightest.rule).name, tightest.standing());
-        write_lists(&[item], list, response.headers_mut());
-    }
+    write_headers(snapshot, &Demand::tightest(demands).standing(), style, response.headers_mut());
 }
 
 /// [`add_headers`] where this layer's demands alone do not tell it all.

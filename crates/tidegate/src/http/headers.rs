@@ -15,7 +15,7 @@ use super::{
     style::{HeaderStyle, Style},
 };
 use crate::{
-    limiter::{Decision, whole_seconds},
+    limiter::{Decision, Snapshot, whole_seconds},
     standing::Standing,
 };
 
@@ -114,7 +114,7 @@ impl Decision {
     pub fn headers(&self) -> HeaderMap {
         let mut headers = HeaderMap::new();
         let style = &HttpRules::of(&self.snapshot).style;
-        write_headers(self, style, &mut headers);
+        write_headers(&self.snapshot, &self.standing, style, &mut headers);
         if !self.is_allowed() {
             write_retry_headers(self.standing.wait(), &mut headers);
         }
@@ -122,11 +122,17 @@ impl Decision {
     }
 }
 
-/// Writes `decision` in each of `style`'s families, replacing what is there.
-pub(super) fn write_headers(decision: &Decision, style: &Style, to: &mut HeaderMap) {
-    write_numbers(&decision.standing, style, to);
-    if let Some(list) = style.list.filter(|_| decision.standing.is_enforced()) {
-        write_lists(&[(decision.rule(), decision.standing)], list, to);
+/// Writes `standing` in each of `style`'s families, replacing what is there.
+#[inline(always)]
+pub(super) fn write_headers(
+    snapshot: &Snapshot,
+    standing: &Standing,
+    style: &Style,
+    to: &mut HeaderMap,
+) {
+    write_numbers(standing, style, to);
+    if let Some(list) = style.list.filter(|_| standing.is_enforced()) {
+        write_lists(&[(&snapshot.policy(standing.rule).name, *standing)], list, to);
     }
 }
 

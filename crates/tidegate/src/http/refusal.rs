@@ -146,7 +146,7 @@ impl Error {
         let style = self.style();
         let mut headers = HeaderMap::with_capacity(style.header_count + 5);
         if let Some(decision) = self.decision() {
-            write_headers(decision, style, &mut headers);
+            write_headers(&decision.snapshot, &decision.standing, style, &mut headers);
         }
         write_retry_headers(self.wait(), &mut headers);
         if caller.is_browser {
