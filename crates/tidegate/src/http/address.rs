@@ -169,32 +169,9 @@ impl Proxies {
         Ok(Trust { ranges, without_peer: !platform.is_empty(), has_everyone })
     }
 
-    /// Writes in place, since a copy of an address that was just written stalls the processor.
     #[inline(always)]
-    pub(super) fn find_client(
-        &self,
-        trust: Option<&Trust>,
-        request: &Parts,
-        client: &mut Option<Client>,
-    ) {
-        match (trust, self.platform, peer(&request.extensions)) {
-            (None, None, Some(SocketAddr::V4(peer))) => {
-                *client = Some(Client { address: (*peer.ip()).into(), found: Found::Peer })
-            }
-            (.., peer) => {
-                *client =
-                    self.client_through_proxies(peer.map(|it| unwrap_ipv4(it.ip())), trust, request)
-            }
-        }
-    }
-
-    #[inline(never)]
-    fn client_through_proxies(
-        &self,
-        peer: Option<IpAddr>,
-        trust: Option<&Trust>,
-        request: &Parts,
-    ) -> Option<Client> {
+    pub(super) fn find_client(&self, trust: Option<&Trust>, request: &Parts) -> Option<Client> {
+        let peer = peer(&request.extensions).map(|peer| unwrap_ipv4(peer.ip()));
         let direct = |found| peer.map(|address| Client { address, found });
         match (trust, peer, self.platform) {
             (Some(trust), Some(address), _) if trust.ranges.contains(address) => {

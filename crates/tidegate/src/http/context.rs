@@ -91,7 +91,7 @@ impl Context {
             {
                 self.client = outer.client;
             }
-            _ => proxies.find_client(trust, request, &mut self.client),
+            _ => self.client = proxies.find_client(trust, request),
         }
         if let Some(client) = &self.client {
             diagnosis.note_request(client, &proxies.header, request);
