@@ -5,11 +5,11 @@ use std::net::IpAddr;
 use futures_util::future::{join, join_all};
 use http::request::Parts;
 use smallvec::SmallVec;
-use tidegate_core::{Key, ToKey};
+use tidegate_core::Key;
 
 use super::{
     context::{Context, same_limiter},
-    find_key::{KeyLookup, Keyless, LONGEST_LOOKUP, append_layers_key, look_up},
+    find_key::{KeyLookup, Keyless, LONGEST_LOOKUP, append_layers_key, append_parts, look_up},
     find_quota::{Incoming, QuotaLookup},
     key_by::{KeyFn, KeyPart},
     rules::{Cost, HttpRule, HttpRules, QuotaFn},
@@ -147,23 +147,14 @@ impl<'a> Draft<'a> {
         route: Option<&str>,
     ) -> Result<(), Error> {
         let Incoming { snapshot, http, .. } = self.incoming;
-        let (http, address) = (&http.rules[rule], self.address());
         self.demands.push(Demand::BLANK);
         let demand = self.demands.last_mut().expect("it was just added");
         snapshot.rules[rule].fill(demand, rule, cost);
-        match (&http.key, self.key_fn, address) {
-            (None, None, Some(address)) => address.append_to(&mut demand.key),
-            _ => return self.ask_for_key(http, route),
-        }
-        match http.plan {
-            None => self.incoming.choose_quota(demand, None),
-            Some(_) => self.ask_for_plan(http),
-        }
-        Ok(())
+        self.ask_for_key(&http.rules[rule], route)
     }
 
     /// Gives the last demand, which is `rule`'s, its key and then its quota: now, or after a look-up.
-    #[inline(never)]
+    #[inline(always)]
     fn ask_for_key(&mut self, rule: &HttpRule, route: Option<&str>) -> Result<(), Error> {
         let (request, address, place) =
             (self.incoming.request, self.address(), self.demands.len() - 1);
@@ -174,12 +165,7 @@ impl<'a> Draft<'a> {
                 self.wait_for(Some(look_up(parts, request, route, address.copied())), rule);
                 return Ok(());
             }
-            Some(parts) => {
-                parts.iter().try_for_each(|part| match part.append_value(request, route, key) {
-                    true => Ok(()),
-                    false => part.append_substitute(address, key),
-                })
-            }
+            Some(parts) => append_parts(parts, request, route, address, key),
         };
         match found {
             Ok(()) => self.ask_for_plan(rule),
@@ -197,6 +183,7 @@ impl<'a> Draft<'a> {
     }
 
     /// Gives the last demand, which is `rule`'s, its quota: now, or after a look-up.
+    #[inline(always)]
     fn ask_for_plan(&mut self, rule: &HttpRule) {
         let quota = match &rule.plan {
             None => None,

@@ -32,21 +32,38 @@ fn append(value: Option<impl ToKey>, key: &mut Key) -> bool {
 }
 
 /// Appends the address, in place of a part of a key.
+#[inline(always)]
 fn append_address(address: Option<&IpAddr>, key: &mut Key) -> Result<(), Keyless> {
     if append(address, key) { Ok(()) } else { Err(Keyless::NoAddress) }
 }
 
 /// Appends the key of a rule that has none of its own: the layer's, or else the address.
+#[inline(always)]
 pub(super) fn append_layers_key(
     key_fn: Option<&KeyFn>,
     request: &Parts,
     address: Option<&IpAddr>,
     key: &mut Key,
 ) -> Result<(), Keyless> {
-    match append(key_fn.and_then(|key_of| key_of(request)).as_ref(), key) {
+    match key_fn.is_some_and(|key_of| append(key_of(request).as_ref(), key)) {
         true => Ok(()),
         false => append_address(address, key),
     }
+}
+
+/// Appends the key of a rule whose `parts` need no look-up.
+#[inline(never)]
+pub(super) fn append_parts(
+    parts: &[KeyPart],
+    request: &Parts,
+    route: Option<&str>,
+    address: Option<&IpAddr>,
+    key: &mut Key,
+) -> Result<(), Keyless> {
+    parts.iter().try_for_each(|part| match part.append_value(request, route, key) {
+        true => Ok(()),
+        false => part.append_substitute(address, key),
+    })
 }
 
 impl KeyPart {
@@ -75,11 +92,7 @@ impl KeyPart {
     }
 
     /// Appends the address for a part that has no value, unless the part is required.
-    pub(super) fn append_substitute(
-        &self,
-        address: Option<&IpAddr>,
-        key: &mut Key,
-    ) -> Result<(), Keyless> {
+    fn append_substitute(&self, address: Option<&IpAddr>, key: &mut Key) -> Result<(), Keyless> {
         if self.is_required && !self.is_address() {
             return Err(Keyless::Lacks(self.source.to_string().into()));
         }
