@@ -105,32 +105,27 @@ pub(super) fn add_headers<B>(
     refunded: &[Receipt],
     response: &mut Response<B>,
 ) {
-    let (Admission { snapshot, demands }, inner) =
-        (&context.admission, response.extensions().get());
-    let is_alone = inner.is_none() && context.outer.is_none();
+    let Admission { snapshot, demands } = &context.admission;
+    let has_inner = response.extensions().get::<InnerDecision>().is_some();
+    let is_alone = !has_inner && context.outer.is_none();
     if demands.is_empty()
         || (is_alone && style.header_count == 0)
-        || (inner.is_none() && is_another_refusal(response))
+        || (!has_inner && is_another_refusal(response))
     {
         return;
     }
     let lists_more = style.list.is_some() && (demands.len() > 1 || context.has_ledger());
     if !is_alone || !refunded.is_empty() || lists_more {
-        let inner = inner.cloned();
-        return add_merged_headers(context, refunded, inner, response);
+        return add_merged_headers(context, refunded, response);
     }
     write_headers(snapshot, &Demand::tightest(demands).standing(), style, response.headers_mut());
 }
 
 /// [`add_headers`] where this layer's demands alone do not tell it all.
 #[inline(never)]
-fn add_merged_headers<B>(
-    context: &Context,
-    refunded: &[Receipt],
-    inner: Option<InnerDecision>,
-    response: &mut Response<B>,
-) {
+fn add_merged_headers<B>(context: &Context, refunded: &[Receipt], response: &mut Response<B>) {
     let (admission, style) = (&context.admission, &context.rules().style);
+    let inner = response.extensions_mut().remove::<InnerDecision>();
     let has_others = inner.is_some() || context.outer.is_some();
     let own = admission.demands.iter().map(|demand| {
         let refund = refunded.iter().find(|receipt| receipt.0.demands[0].rule == demand.rule);
@@ -138,9 +133,9 @@ fn add_merged_headers<B>(
     });
     // Another limiter's enclosing layer may not write these headers. Its rule that may yet be
     // refunded is left to it all the same.
-    let others =
-        context.chain().filter(|it| !it.admission.snapshot.is_same_limiter(&admission.snapshot));
-    let outer = others.flat_map(|outer| outer.admission.decisions());
+    let outer = context.outer.iter().flat_map(|outer| outer.chain()).map(|outer| &outer.admission);
+    let outer = outer.filter(|outer| !outer.snapshot.is_same_limiter(&admission.snapshot));
+    let outer = outer.flat_map(Admission::decisions);
     let outer =
         outer.filter(|it| !HttpRules::of(&it.snapshot).rules[it.standing.rule].has_refunds());
     let is_final = inner.as_ref().is_some_and(|inner| inner.is_final);

@@ -28,11 +28,14 @@ const RESET: HeaderName = HeaderName::from_static("ratelimit-reset");
 const RATELIMIT: HeaderName = HeaderName::from_static("ratelimit");
 const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
 
+/// A map that is at its largest size already goes without the header, rather than panic.
+#[inline(always)]
+fn insert(to: &mut HeaderMap, name: HeaderName, value: HeaderValue) {
+    _ = to.try_insert(name, value);
+}
+
 /// Writes the IETF draft's two RFC 9651 lists, with an item for each rule's name and standing.
 pub(super) fn write_lists(rules: &[(&str, Standing)], style: HeaderStyle, to: &mut HeaderMap) {
-    if to.try_reserve(2).is_err() {
-        return;
-    }
     let (left, until) =
         if style == HeaderStyle::IetfDraft12 { (";a=", ";w=") } else { (";r=", ";t=") };
     let policies = || {
@@ -66,8 +69,8 @@ pub(super) fn write_lists(rules: &[(&str, Standing)], style: HeaderStyle, to: &m
         (name, it.limit(), it.quota.limit(), it.quota.counter_kind()).hash(&mut id)
     });
     // No number in a header has the top bit.
-    Recent::with(|recent| _ = to.insert(POLICY, recent.get(id.finish() | 1 << 63, policies)));
-    to.insert(RATELIMIT, standings);
+    Recent::with(|recent| insert(to, POLICY, recent.get(id.finish() | 1 << 63, policies)));
+    insert(to, RATELIMIT, standings);
 }
 
 /// Each rule's name, with what `parameters` adds to it.
@@ -146,10 +149,6 @@ pub(super) fn write_numbers(standing: &Standing, style: &Style, to: &mut HeaderM
     let (outcome, limit) = (standing.outcome_for_client(), standing.limit());
     let reset_epoch = outcome.reset_micros().div_ceil(1_000_000);
     let remaining = outcome.remaining().min(limit);
-    // A map that is at its largest size already gets no headers rather than a panic.
-    if to.try_reserve(style.header_count).is_err() {
-        return;
-    }
     if style.has_x_headers {
         insert_numbers([X_LIMIT, X_REMAINING, X_RESET], limit, remaining, reset_epoch, to);
     }
@@ -172,9 +171,9 @@ fn insert_numbers(
     Recent::with(
         #[inline(always)]
         |recent| {
-            to.insert(limit_name, recent.number(limit.into()));
-            to.insert(remaining_name, number(remaining.into()));
-            to.insert(reset_name, recent.number(reset));
+            insert(to, limit_name, recent.number(limit.into()));
+            insert(to, remaining_name, number(remaining.into()));
+            insert(to, reset_name, recent.number(reset));
         },
     );
 }
