@@ -159,6 +159,24 @@ async fn a_charge_that_goes_back_does_not_pay_for_what_an_outage_admitted() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn part_of_a_token_in_the_store_does_not_pay_for_a_whole_one_from_an_outage() {
+    for rule in [Rule::token_bucket(8, "1d"), Rule::gcra(8, "1d").burst(7)] {
+        let (limiter, store, _) = Moody::behind(api(rule));
+        store.be(DOWN);
+        assert_eq!(passes(&limiter, 1).await, 1);
+        store.be(Mood::Well);
+        let first = limiter.query("api", "key").reserve().await.unwrap();
+        sleep(SECOND).await;
+        let second = limiter.query("api", "key").reserve().await.unwrap();
+        sleep(SECOND).await;
+        first.refund().await.unwrap();
+        second.refund().await.unwrap();
+        sleep(5 * SECOND).await;
+        assert_eq!(passes(&limiter, 9).await, 7);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_flood_of_new_keys_makes_the_least_used_forgotten_first() {
     let (limiter, store, _) = Moody::behind(api(thirty(Algorithm::FixedWindow)));
     assert_eq!(passes(&limiter, 22).await, 22);

@@ -139,11 +139,10 @@ impl Fallback<'_> {
         let is_undone = local_op == Op::Charge && !locals.iter().all(Demand::admits);
         for ((place, local), unseen) in held.into_iter().zip(locals).zip(unseen) {
             let read = &mut demands[place].reading;
-            let in_store =
-                used(&Reading { now: read.now.saturating_add(age), ..*read }, &local.ask.quota);
             // A charge that is about to be refunded brings the store no closer to the fallback.
             if let Some(unseen) = unseen.filter(|_| !(is_undone && local.admits())) {
-                self.compare(flight.ids[place], &local, unseen, in_store);
+                let in_store = Reading { now: read.now.saturating_add(age), ..*read };
+                self.compare(flight.ids[place], &local, unseen, &in_store);
             }
             if read.ok && !local.admits() {
                 *read = local.reading;
@@ -152,8 +151,14 @@ impl Fallback<'_> {
     }
 
     /// Drops the counter `id` once the store's has caught up with it.
-    fn compare(&self, id: u64, local: &Demand, unseen: u32, in_store: u32) {
-        let in_fallback = used(&local.reading, &local.ask.quota).saturating_add(unseen);
+    fn compare(&self, id: u64, local: &Demand, unseen: u32, stored: &Reading) {
+        let quota = &local.ask.quota;
+        let in_fallback = used(&local.reading, quota).saturating_add(unseen);
+        // Levels are rounded up, so of two buckets that look alike the one that drains later is fuller.
+        let to_drain = |reading: &Reading| reading.least_wait(quota, quota.max_cost().into());
+        let is_behind =
+            quota.algorithm().is_bucket() && to_drain(stored) < to_drain(&local.reading);
+        let in_store = used(stored, quota).saturating_sub(is_behind.into());
         let lead = self.cache.lower_fallback_lead(id, in_fallback.saturating_sub(in_store));
         if lead == 0 {
             self.run_one(Op::Reset, local);
