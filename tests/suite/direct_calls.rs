@@ -10,7 +10,7 @@ use tidegate::{
 };
 
 use crate::{
-    outages::{Mood, Moody},
+    flaky_store::{FlakyStore, Health},
     support::{Log, Site, api, request, send, statuses},
 };
 
@@ -177,8 +177,8 @@ async fn errors_chain_their_source() {
     assert_eq!(io.kind(), std::io::ErrorKind::NotFound);
 
     let (limiter, store, _) =
-        Moody::behind(api(Rule::new(1, "1m").on_store_error(OnStoreError::Deny)));
-    store.be(Mood::Failing(StoreErrorKind::Denied));
+        FlakyStore::behind(api(Rule::new(1, "1m").on_store_error(OnStoreError::Deny)));
+    store.set(Health::Failing(StoreErrorKind::Denied));
     let failed = limiter.check("api", "key").await.unwrap_err();
     let source = failed.source().unwrap().downcast_ref::<StoreError>().unwrap();
     assert_eq!(source.kind(), StoreErrorKind::Denied);

@@ -18,6 +18,7 @@ mod configuration;
 mod custom_store_0_1_0;
 mod direct_calls;
 mod distance;
+mod flaky_store;
 mod fuzz;
 mod handlers;
 mod in_flight;

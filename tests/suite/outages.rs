@@ -4,80 +4,18 @@ mod floods;
 mod fresh_quota;
 mod simulation;
 
-use std::{
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicU32, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use tidegate::{
-    ErrorKind, KeyBy, Limiter, MemoryStore, OnStoreError, Quota, RateLimitLayer, RedisStore, Rule,
-    RulesBuilder,
-    store::{BoxFuture, Call, Readings, Store, StoreError, StoreErrorKind},
+    ErrorKind, KeyBy, Limiter, OnStoreError, Quota, RateLimitLayer, RedisStore, Rule,
+    store::StoreErrorKind,
 };
 use tidegate_tests::{Redis, Relay};
 use tokio::time::sleep;
 
-use crate::support::{Log, PausedClock, api, behind, passes, request, send};
-
-#[derive(Clone, Copy, Default)]
-pub(crate) enum Mood {
-    #[default]
-    Well,
-    /// Runs the call, and answers this many milliseconds later.
-    Slow(u64),
-    Hung,
-    Failing(StoreErrorKind),
-}
-
-#[derive(Default)]
-pub(crate) struct Moody {
-    memory: MemoryStore,
-    mood: Mutex<Mood>,
-    calls: AtomicU32,
-}
-
-impl Moody {
-    pub(crate) fn behind(rules: RulesBuilder) -> (Limiter, Arc<Self>, PausedClock) {
-        let (store, clock) = (Arc::<Self>::default(), PausedClock::start());
-        let limiter = Limiter::builder(rules.build().unwrap()).store(store.clone()).clock(clock);
-        (limiter.deadline(Duration::from_millis(250)).build(), store, clock)
-    }
-
-    pub(crate) fn be(&self, mood: Mood) {
-        *self.mood.lock().unwrap() = mood;
-    }
-
-    /// The calls since this was last asked.
-    pub(crate) fn calls(&self) -> u32 {
-        self.calls.swap(0, Relaxed)
-    }
-}
-
-impl Store for Moody {
-    fn run<'a>(&'a self, call: &'a Call) -> BoxFuture<'a, Result<Readings, StoreError>> {
-        self.calls.fetch_add(1, Relaxed);
-        let mood = *self.mood.lock().unwrap();
-        Box::pin(async move {
-            match mood {
-                Mood::Well => return self.memory.run(call).await,
-                Mood::Slow(millis) => {
-                    let readings = self.memory.run(call).await;
-                    sleep(Duration::from_millis(millis)).await;
-                    return readings;
-                }
-                Mood::Failing(kind) => return Err(StoreError::new(kind, "it is out of order")),
-                Mood::Hung => {}
-            }
-            std::future::pending().await
-        })
-    }
-}
-
-const DOWN: Mood = Mood::Failing(StoreErrorKind::Unavailable);
+use crate::flaky_store::{DOWN, FlakyStore, Health};
+use crate::support::{Log, api, behind, passes, request, send};
 
 #[tokio::test(start_paused = true)]
 async fn each_rule_chooses_what_an_outage_means() {
@@ -88,9 +26,10 @@ async fn each_rule_chooses_what_an_outage_means() {
         (OnStoreError::Deny, [503, 503]),
     ] {
         let shadow = Rule::new(1, "1m").shadow().on_store_error(OnStoreError::Deny);
-        let (limiter, store, _) =
-            Moody::behind(api(Rule::new(1, "1m").on_store_error(choice)).rule("trial", shadow));
-        store.be(DOWN);
+        let (limiter, store, _) = FlakyStore::behind(
+            api(Rule::new(1, "1m").on_store_error(choice)).rule("trial", shadow),
+        );
+        store.set(DOWN);
         let app = behind(RateLimitLayer::new(limiter.clone()));
         for status in expected {
             let reply = send(&app, request("/")).await;
@@ -113,8 +52,8 @@ async fn each_rule_chooses_what_an_outage_means() {
 
 #[tokio::test(start_paused = true)]
 async fn once_the_breaker_is_open_no_call_waits_and_it_closes_by_itself() {
-    let (limiter, store, clock) = Moody::behind(api(Rule::new(1_000, "1m")));
-    store.be(Mood::Hung);
+    let (limiter, store, clock) = FlakyStore::behind(api(Rule::new(1_000, "1m")));
+    store.set(Health::Hung);
     assert_eq!((passes(&limiter, 100).await, clock.millis()), (100, 750));
     for _ in 0..50 {
         sleep(Duration::from_millis(100)).await;
@@ -124,16 +63,16 @@ async fn once_the_breaker_is_open_no_call_waits_and_it_closes_by_itself() {
         );
     }
     assert!(store.calls() <= 3 + 10, "two probes a second");
-    store.be(Mood::Well);
+    store.set(Health::Up);
     sleep(Duration::from_millis(501)).await;
     assert!(!limiter.check("api", "key").await.unwrap().is_degraded());
 }
 
 #[tokio::test(start_paused = true)]
 async fn errors_about_one_key_and_failures_among_answers_leave_the_breaker_closed() {
-    let (limiter, store, _) = Moody::behind(api(Rule::new(1_000, "1m")));
-    for mood in [Mood::Failing(StoreErrorKind::Key), Mood::Well, DOWN, Mood::Well] {
-        store.be(mood);
+    let (limiter, store, _) = FlakyStore::behind(api(Rule::new(1_000, "1m")));
+    for health in [Health::Failing(StoreErrorKind::Key), Health::Up, DOWN, Health::Up] {
+        store.set(health);
         assert_eq!((passes(&limiter, 20).await, store.calls()), (20, 20));
     }
 }
@@ -141,8 +80,8 @@ async fn errors_about_one_key_and_failures_among_answers_leave_the_breaker_close
 #[tokio::test(start_paused = true)]
 async fn a_full_queue_is_a_503_and_not_a_fresh_local_quota_unless_the_rule_allows() {
     let lenient = Rule::new(5, "1m").on_store_error(OnStoreError::Allow);
-    let (limiter, store, _) = Moody::behind(api(Rule::new(5, "1m")).rule("lenient", lenient));
-    store.be(Mood::Failing(StoreErrorKind::Overloaded));
+    let (limiter, store, _) = FlakyStore::behind(api(Rule::new(5, "1m")).rule("lenient", lenient));
+    store.set(Health::Failing(StoreErrorKind::Overloaded));
     for _ in 0..10 {
         assert_eq!(limiter.check("api", "key").await.unwrap_err().status(), 503);
         assert!(limiter.check("lenient", "key").await.unwrap().is_allowed());
@@ -151,18 +90,18 @@ async fn a_full_queue_is_a_503_and_not_a_fresh_local_quota_unless_the_rule_allow
 
 #[tokio::test(start_paused = true)]
 async fn a_charge_whose_reply_is_lost_is_made_once() {
-    let (limiter, store, _) = Moody::behind(api(Rule::new(5, "1m")));
-    store.be(Mood::Slow(9_000));
+    let (limiter, store, _) = FlakyStore::behind(api(Rule::new(5, "1m")));
+    store.set(Health::Slow(9_000));
     assert!(limiter.check("api", "key").await.unwrap().is_degraded());
-    store.be(Mood::Well);
+    store.set(Health::Up);
     assert_eq!(limiter.peek("api", "key").await.unwrap().remaining(), 4);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_blocked_clients_flood_reaches_the_store_about_once_a_second() {
-    let (limiter, store, clock) = Moody::behind(api(Rule::new(1, "1m")));
+    let (limiter, store, clock) = FlakyStore::behind(api(Rule::new(1, "1m")));
     assert_eq!((passes(&limiter, 2).await, store.calls()), (1, 2));
-    store.be(Mood::Slow(20));
+    store.set(Health::Slow(20));
     let flood = async |_| {
         while clock.millis() < 10_000 {
             let asked = clock.millis();
@@ -177,7 +116,7 @@ async fn a_blocked_clients_flood_reaches_the_store_about_once_a_second() {
 
 #[tokio::test(start_paused = true)]
 async fn a_remembered_refusal_answers_only_for_the_same_call() {
-    let (limiter, store, _) = Moody::behind(api(Rule::fixed_window(5, "1m")));
+    let (limiter, store, _) = FlakyStore::behind(api(Rule::fixed_window(5, "1m")));
     let passes_at = async |cost| limiter.check_n("api", "key", cost).await.unwrap().is_allowed();
     let receipt = limiter.query("api", "key").cost(3).reserve().await.unwrap();
     assert!(!passes_at(3).await && !passes_at(3).await);
@@ -194,7 +133,7 @@ async fn a_remembered_refusal_answers_only_for_the_same_call() {
 #[tokio::test(start_paused = true)]
 async fn a_reset_elsewhere_is_seen_within_a_second() {
     let rules = || api(Rule::new(1, "1m").key(KeyBy::global()));
-    let (limiter, store, clock) = Moody::behind(rules());
+    let (limiter, store, clock) = FlakyStore::behind(rules());
     let elsewhere = Limiter::builder(rules().build().unwrap()).store(store).clock(clock).build();
     assert_eq!(passes(&limiter, 2).await, 1);
     assert!(elsewhere.reset("api", "key").await.unwrap());
@@ -204,9 +143,9 @@ async fn a_reset_elsewhere_is_seen_within_a_second() {
 
 #[tokio::test(start_paused = true)]
 async fn in_an_outage_a_refusal_binds_until_its_full_retry_time() {
-    let (limiter, store, _) = Moody::behind(api(Rule::new(2, "1m")));
+    let (limiter, store, _) = FlakyStore::behind(api(Rule::new(2, "1m")));
     assert_eq!(passes(&limiter, 3).await, 2);
-    store.be(DOWN);
+    store.set(DOWN);
     sleep(Duration::from_secs(59)).await;
     let decision = limiter.check("api", "key").await.unwrap();
     assert_eq!(
@@ -221,10 +160,10 @@ async fn in_an_outage_a_refusal_binds_until_its_full_retry_time() {
 
 #[tokio::test(start_paused = true)]
 async fn a_settlement_that_fails_frees_no_refused_client() {
-    let (limiter, store, _) = Moody::behind(api(Rule::new(1, "1h")));
+    let (limiter, store, _) = FlakyStore::behind(api(Rule::new(1, "1h")));
     let receipt = limiter.query("api", "key").reserve().await.unwrap();
     assert_eq!(passes(&limiter, 1).await, 0);
-    store.be(DOWN);
+    store.set(DOWN);
     assert!(receipt.settle(50).await.is_err());
     assert_eq!(passes(&limiter, 1).await, 0);
 }

@@ -1,12 +1,10 @@
 //! Events and metrics.
 
 use metrics_util::debugging::DebuggingRecorder;
-use tidegate::{
-    KeyBy, Limiter, OnStoreError, RateLimitLayer, Rule, Rules, Terms, store::StoreErrorKind,
-};
+use tidegate::{KeyBy, Limiter, OnStoreError, RateLimitLayer, Rule, Rules, Terms};
 
 use crate::{
-    outages::{Mood, Moody},
+    flaky_store::{DOWN, FlakyStore},
     support::{CLIENT, Log, api, behind, metric_values, request, statuses},
 };
 
@@ -17,12 +15,12 @@ async fn decisions_are_counted_by_rule_and_outcome_and_never_by_key() {
     let rules = api(Rule::new(2, "1m").key(KeyBy::header("x-key")).max_keys(2))
         .rule("trial", Rule::new(1, "1m").shadow())
         .rule("strict", Rule::new(9, "1m").route("/strict").on_store_error(OnStoreError::Deny));
-    let (limiter, store, _) = Moody::behind(rules);
+    let (limiter, store, _) = FlakyStore::behind(rules);
     let app = behind(RateLimitLayer::new(limiter.clone()));
     let keyed = |key: u8| request("/").header("x-key", format!("secret-{key}"));
     assert_eq!(statuses(&app, [0, 0, 0].map(keyed)).await, [200, 200, 429]);
     tokio::time::sleep(std::time::Duration::from_secs(1)).await;
-    store.be(Mood::Failing(StoreErrorKind::Unavailable));
+    store.set(DOWN);
     assert_eq!(
         statuses(&app, [keyed(1), keyed(2), keyed(3), request("/strict")]).await,
         [200, 200, 200, 503]

@@ -11,7 +11,7 @@ use tidegate_tests::{Redis, Relay};
 use tokio::time::sleep;
 
 use crate::{
-    outages::{Mood, Moody},
+    flaky_store::{FlakyStore, Health},
     support::{PATIENT, PausedClock, Site, api, passes},
 };
 
@@ -42,7 +42,7 @@ async fn a_thousand_waiters_finish_in_order_and_in_the_ideal_time() {
     let clock = PausedClock::start();
     let limiter = clock.limiter(api(Rule::gcra(500, "1s")));
     assert_ideal(clock, async || limiter.wait("api", "key").await.unwrap()).await;
-    let (remote, store, clock) = Moody::behind(api(Rule::gcra(500, "1s")));
+    let (remote, store, clock) = FlakyStore::behind(api(Rule::gcra(500, "1s")));
     assert_ideal(clock, async || remote.wait("api", "key").await.unwrap()).await;
     assert!(store.calls() < 2_000);
 
@@ -147,8 +147,8 @@ async fn a_longest_wait_that_can_be_met_never_fails() {
 
 #[tokio::test(start_paused = true)]
 async fn a_wait_that_is_cancelled_while_the_store_answers_is_refunded() {
-    let (limiter, store, _) = Moody::behind(api(Rule::new(5, "1m")));
-    store.be(Mood::Slow(50));
+    let (limiter, store, _) = FlakyStore::behind(api(Rule::new(5, "1m")));
+    store.set(Health::Slow(50));
     assert!(
         tokio::time::timeout(Duration::from_millis(10), limiter.wait("api", "key")).await.is_err()
     );
@@ -169,8 +169,8 @@ async fn a_refund_or_a_reset_wakes_a_waiter(site: Site) {
 
 #[tokio::test(start_paused = true)]
 async fn waiters_that_fit_share_a_round_trip_and_the_rest_keep_their_order() {
-    let (limiter, store, clock) = Moody::behind(api(Rule::sliding_log(100, "1s")));
-    store.be(Mood::Slow(20));
+    let (limiter, store, clock) = FlakyStore::behind(api(Rule::sliding_log(100, "1s")));
+    store.set(Health::Slow(20));
     let finished = join_all(
         (0..150).map(async |_| limiter.wait("api", "key").await.map(|_| clock.millis()).unwrap()),
     )
@@ -192,8 +192,8 @@ async fn finishing_times(limiter: &Limiter, clock: PausedClock, count: usize) ->
 #[tokio::test(start_paused = true)]
 async fn waiters_on_a_bucket_reach_the_full_rate_in_order_across_a_round_trip() {
     for (rate, round_trip) in [(100, 20), (100, 150), (1_000, 20), (10, 20)] {
-        let (limiter, store, clock) = Moody::behind(api(Rule::gcra(rate, "1s")));
-        store.be(Mood::Slow(round_trip));
+        let (limiter, store, clock) = FlakyStore::behind(api(Rule::gcra(rate, "1s")));
+        store.set(Health::Slow(round_trip));
         let finished = finishing_times(&limiter, clock, 301).await;
         let ideal = 300_000 / u64::from(rate);
         assert!(finished.is_sorted(), "{finished:?}");
@@ -206,8 +206,8 @@ async fn waiters_on_a_bucket_reach_the_full_rate_in_order_across_a_round_trip() 
 #[tokio::test(start_paused = true)]
 async fn waiters_in_two_processes_share_one_rate_and_all_pass() {
     let rules = || api(Rule::gcra(100, "1s"));
-    let (limiter, store, clock) = Moody::behind(rules());
-    store.be(Mood::Slow(20));
+    let (limiter, store, clock) = FlakyStore::behind(rules());
+    store.set(Health::Slow(20));
     let elsewhere = Limiter::builder(rules().build().unwrap()).store(store).clock(clock).build();
     let finished = join_all([&limiter, &elsewhere].map(|it| finishing_times(it, clock, 200))).await;
     let took = finished.concat().into_iter().max().unwrap();
@@ -216,13 +216,13 @@ async fn waiters_in_two_processes_share_one_rate_and_all_pass() {
 
 #[tokio::test(start_paused = true)]
 async fn a_long_line_asks_in_bounded_groups_and_outwaits_a_full_queue() {
-    let (limiter, store, clock) = Moody::behind(api(Rule::fixed_window(5_000, "1h")));
-    store.be(Mood::Failing(StoreErrorKind::Overloaded));
+    let (limiter, store, clock) = FlakyStore::behind(api(Rule::fixed_window(5_000, "1h")));
+    store.set(Health::Failing(StoreErrorKind::Overloaded));
     let impatient = limiter.query("api", "key").longest_wait(Duration::from_millis(10)).wait();
     assert_eq!(impatient.await.unwrap_err().kind(), ErrorKind::WaitTooLong);
     let recover = async {
         sleep(Duration::from_millis(990)).await;
-        store.be(Mood::Slow(20));
+        store.set(Health::Slow(20));
     };
     let mut finished = futures_util::join!(finishing_times(&limiter, clock, 5_000), recover).0;
     finished.dedup();

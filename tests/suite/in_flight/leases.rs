@@ -7,20 +7,18 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use tidegate::{ErrorKind, Limiter, OnStoreError, RedisStore, Rule, store::StoreErrorKind};
+use tidegate::{ErrorKind, Limiter, OnStoreError, RedisStore, Rule};
 use tidegate_tests::{Process, Redis, RedisCluster, RestFront, TOKEN, free_port};
 use tokio::time::sleep;
 
 use super::{hold, hold_all, open, streaming};
 use crate::{
-    outages::{Mood, Moody},
+    flaky_store::{DOWN, FlakyStore, Health},
     support::{PATIENT, PausedClock, Site, api, http_client, request, send},
 };
 
-const DOWN: Mood = Mood::Failing(StoreErrorKind::Unavailable);
-
 /// Another process on the same store.
-fn beside(store: &Arc<Moody>, clock: PausedClock, rule: Rule) -> Limiter {
+fn beside(store: &Arc<FlakyStore>, clock: PausedClock, rule: Rule) -> Limiter {
     let rules = api(rule.on_store_error(OnStoreError::Deny)).build().unwrap();
     Limiter::builder(rules).store(store.clone()).clock(clock).build()
 }
@@ -31,7 +29,7 @@ async fn free(limiter: &Limiter) -> u32 {
 
 #[tokio::test(start_paused = true)]
 async fn a_stream_that_lasts_ten_leases_keeps_its_permit() {
-    let (limiter, store, clock) = Moody::behind(api(Rule::in_flight(1)));
+    let (limiter, store, clock) = FlakyStore::behind(api(Rule::in_flight(1)));
     let other = streaming(&beside(&store, clock, Rule::in_flight(1)));
     let stream = open(&streaming(&limiter), request("/")).await;
     for _ in 0..305 {
@@ -46,10 +44,10 @@ async fn a_stream_that_lasts_ten_leases_keeps_its_permit() {
 
 #[tokio::test(start_paused = true)]
 async fn in_an_outage_local_counts_what_this_process_holds() {
-    let (limiter, store, clock) = Moody::behind(api(Rule::in_flight(3)));
+    let (limiter, store, clock) = FlakyStore::behind(api(Rule::in_flight(3)));
     let other = beside(&store, clock, Rule::in_flight(3));
     let mut permits = vec![hold(&limiter).await.unwrap(), hold(&limiter).await.unwrap()];
-    store.be(DOWN);
+    store.set(DOWN);
     permits.extend(hold_all(&limiter).await);
     assert_eq!(permits.len(), 3);
     drop(permits.remove(0));
@@ -58,7 +56,7 @@ async fn in_an_outage_local_counts_what_this_process_holds() {
 
     // Every lease runs out, and the store hears of all three permits once it is back.
     sleep(Duration::from_secs(100)).await;
-    store.be(Mood::Well);
+    store.set(Health::Up);
     assert_eq!(free(&other).await, 3);
     sleep(Duration::from_secs(3)).await;
     assert_eq!(free(&other).await, 0);
@@ -70,10 +68,11 @@ async fn in_an_outage_local_counts_what_this_process_holds() {
 #[tokio::test(start_paused = true)]
 async fn a_lost_renewal_cuts_no_response_off() {
     for (choice, status) in [(OnStoreError::Allow, 200), (OnStoreError::Deny, 503)] {
-        let (limiter, store, _) = Moody::behind(api(Rule::in_flight(1).on_store_error(choice)));
+        let (limiter, store, _) =
+            FlakyStore::behind(api(Rule::in_flight(1).on_store_error(choice)));
         let app = streaming(&limiter);
         let stream = open(&app, request("/")).await;
-        store.be(Mood::Hung);
+        store.set(Health::Hung);
         sleep(Duration::from_secs(100)).await;
         assert_eq!(send(&app, request("/")).await.status, status);
         assert_eq!(axum::body::to_bytes(stream.into_body(), 99).await.unwrap(), "one two");
@@ -82,9 +81,9 @@ async fn a_lost_renewal_cuts_no_response_off() {
 
 #[tokio::test(start_paused = true)]
 async fn a_permit_that_is_dropped_during_its_renewal_is_released() {
-    let (limiter, store, _) = Moody::behind(api(Rule::in_flight(1)));
+    let (limiter, store, _) = FlakyStore::behind(api(Rule::in_flight(1)));
     let permit = hold(&limiter).await;
-    store.be(Mood::Slow(100));
+    store.set(Health::Slow(100));
     sleep(Duration::from_millis(10_050)).await;
     assert_eq!(store.calls(), 2, "the renewal has been sent");
     drop(permit);

@@ -9,7 +9,7 @@ use tokio::{task::JoinHandle, time::sleep};
 
 use super::{hold, open, streaming};
 use crate::{
-    outages::{Mood, Moody},
+    flaky_store::{FlakyStore, Health},
     support::{PausedClock, api, metric_values, request, send},
 };
 
@@ -21,8 +21,8 @@ fn rules() -> RulesBuilder {
 /// A limiter in memory, and one on a store that takes 20 ms to answer.
 fn each_limiter() -> [Limiter; 2] {
     let in_memory = PausedClock::start().limiter(rules());
-    let (remote, store, _) = Moody::behind(rules());
-    store.be(Mood::Slow(20));
+    let (remote, store, _) = FlakyStore::behind(rules());
+    store.set(Health::Slow(20));
     [in_memory, remote]
 }
 
@@ -147,7 +147,7 @@ async fn a_queued_request_that_is_dropped_takes_nothing() {
 
 #[tokio::test(start_paused = true)]
 async fn the_head_of_a_queue_finds_a_permit_that_another_process_freed() {
-    let (here, store, clock) = Moody::behind(rules());
+    let (here, store, clock) = FlakyStore::behind(rules());
     let there = Limiter::builder(api(Rule::in_flight(1)).build().unwrap());
     let there = there.store(Arc::clone(&store)).clock(clock).build();
     let permit = hold(&there).await;

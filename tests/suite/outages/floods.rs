@@ -14,7 +14,7 @@ use tidegate::{
 use tidegate_tests::{Redis, Relay};
 use tokio::time::sleep;
 
-use super::{Mood, Moody};
+use crate::flaky_store::{FlakyStore, Health};
 use crate::support::{CLIENT, PATIENT, api, behind, from, request, send, statuses};
 
 const MILLI: Duration = Duration::from_millis(1);
@@ -34,9 +34,10 @@ async fn a_refusal_is_remembered_whatever_the_route_the_other_rules_or_the_round
     for (search, round_trip) in
         [(search(), 0), (search(), 150), (search().key(KeyBy::header("x-any")), 20)]
     {
-        let (limiter, store, _) = Moody::behind(api(Rule::new(1, "1m")).rule("search", search));
+        let (limiter, store, _) =
+            FlakyStore::behind(api(Rule::new(1, "1m")).rule("search", search));
         let app = behind(RateLimitLayer::new(limiter));
-        store.be(Mood::Slow(round_trip));
+        store.set(Health::Slow(round_trip));
         for status in [200, 429] {
             assert_eq!(send(&app, request("/")).await.status, status);
         }
@@ -51,8 +52,8 @@ async fn a_refusal_is_remembered_whatever_the_route_the_other_rules_or_the_round
 async fn a_flood_on_a_quick_rule_sends_little_more_than_passes_and_gets_its_whole_quota() {
     for algorithm in Algorithm::ALL {
         let rules = || api(Rule::of(algorithm, 100, "1s"));
-        let (remote, store, clock) = Moody::behind(rules());
-        store.be(Mood::Slow(20));
+        let (remote, store, clock) = FlakyStore::behind(rules());
+        store.set(Health::Slow(20));
         let memory = Limiter::builder(rules().build().unwrap()).clock(clock).build();
         let check = async |turn: u32| {
             sleep(turn / 4 * MILLI).await;
@@ -86,7 +87,7 @@ async fn remembered_refusals_name_the_same_rule_wait_and_penalty_as_memory() {
     let (mut refusals, mut calls_saved) = (0, 0);
     for _ in 0..60 {
         let rules = random_rules(&mut rng);
-        let (remote, store, clock) = Moody::behind(rules.clone());
+        let (remote, store, clock) = FlakyStore::behind(rules.clone());
         let memory = Limiter::builder(rules.build().unwrap()).clock(clock).build();
         let costs = [(); 3].map(|()| rng.u32(1..3));
         for _ in 0..150 {
@@ -108,8 +109,8 @@ async fn remembered_refusals_name_the_same_rule_wait_and_penalty_as_memory() {
 
 #[tokio::test(start_paused = true)]
 async fn a_refund_outdates_the_refusals_of_its_own_counter_only() {
-    let (limiter, store, _) = Moody::behind(api(Rule::new(1, "1m")));
-    store.be(Mood::Slow(20));
+    let (limiter, store, _) = FlakyStore::behind(api(Rule::new(1, "1m")));
+    store.set(Health::Slow(20));
     let passes = async |key: u32| limiter.check("api", key).await.unwrap().is_allowed();
     let reserve = async |key: u32| limiter.query("api", key).reserve().await.unwrap();
     let receipts = join_all((0..200).map(reserve)).await;
@@ -117,7 +118,7 @@ async fn a_refund_outdates_the_refusals_of_its_own_counter_only() {
     // These refusals are on their way while the refunds run.
     let refused = join_all([0, 999].map(passes));
     let refunded = async {
-        store.be(Mood::Well);
+        store.set(Health::Up);
         join_all(receipts.into_iter().map(|receipt| receipt.refund())).await
     };
     assert_eq!(futures_util::join!(refused, refunded).0, [false, false]);
@@ -143,8 +144,8 @@ fn nested_app(limiter: &Limiter) -> Router {
 async fn an_enclosing_layer_does_not_charge_and_refund_each_request_that_an_inner_one_refuses() {
     for algorithm in [Algorithm::SlidingWindow, Algorithm::SlidingLog, Algorithm::TokenBucket] {
         for round_trip in [0, 20] {
-            let (limiter, store, clock) = Moody::behind(nested_rules(algorithm));
-            store.be(Mood::Slow(round_trip));
+            let (limiter, store, clock) = FlakyStore::behind(nested_rules(algorithm));
+            store.set(Health::Slow(round_trip));
             let app = nested_app(&limiter);
             assert_eq!(statuses(&app, ["POST /upload"; 2].map(request)).await, [200, 429]);
             store.calls();
@@ -170,7 +171,7 @@ async fn an_enclosing_layer_does_not_charge_and_refund_each_request_that_an_inne
 #[tokio::test(start_paused = true)]
 async fn a_kept_charge_is_spent_once_and_never_in_a_later_window() {
     let rules = api(Rule::fixed_window(2, "1s")).rule("uploads", Rule::new(1, "1h").manual());
-    let (limiter, _, _) = Moody::behind(rules);
+    let (limiter, _, _) = FlakyStore::behind(rules);
     let (app, address) = (nested_app(&limiter), CLIENT.parse::<std::net::IpAddr>().unwrap());
     let uploads = || ["POST /upload"; 3].map(request);
     assert_eq!(statuses(&app, uploads()).await, [200, 429, 429]);

@@ -8,7 +8,7 @@ use tidegate::{
 
 use super::{from_file, limit, tenant};
 use crate::{
-    outages::Moody,
+    flaky_store::FlakyStore,
     support::{Site, api, behind, passes, peer, reload, request, send},
 };
 
@@ -24,7 +24,7 @@ async fn a_limit_of_0_refuses_with_no_wait_and_no_call_to_the_store() {
         .rule("all", Rule::new(1, "1m"))
         .rule("shut", Rule::gcra(0, "1m").burst(9).manual());
     let (limiter, store, _) =
-        Moody::behind(rules.rule("trial", Rule::new(0, "1m").shadow().manual()));
+        FlakyStore::behind(rules.rule("trial", Rule::new(0, "1m").shadow().manual()));
     let layer = RateLimitLayer::new(limiter.clone());
     let app = behind(layer.clone()).route("/status", layer.status_route(["api"]).unwrap());
     let suspended = |path| tenant(path, "tenant-1").extension(peer("203.0.113.9"));

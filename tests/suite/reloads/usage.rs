@@ -8,7 +8,7 @@ use tidegate::{Algorithm, Limiter, RateLimitLayer, Rule, Rules, WhenFull};
 use tokio::time::sleep;
 
 use crate::{
-    outages::{Mood, Moody},
+    flaky_store::{FlakyStore, Health},
     support::{
         PATIENT, Site, api, behind, passes, reload, request, send, spendable_at_once, statuses,
     },
@@ -268,13 +268,13 @@ async fn a_table_has_room_for_former_counters_until_they_are_spent() {
 async fn a_flood_stays_off_the_store_while_a_former_counter_may_hold_a_penalty() {
     for is_on_former_counter in [false, true] {
         let rule = |limit| api(Rule::new(limit, "1m").block_for("10m"));
-        let (limiter, store, clock) = Moody::behind(rule(30));
+        let (limiter, store, clock) = FlakyStore::behind(rule(30));
         passes(&limiter, if is_on_former_counter { 31 } else { 1 }).await;
         reload(&limiter, rule(10));
         sleep(Duration::from_secs(130)).await;
         passes(&limiter, 12).await;
         store.calls();
-        store.be(Mood::Slow(20));
+        store.set(Health::Slow(20));
         let flood = async |_| {
             while clock.millis() < 140_000 {
                 assert_eq!(passes(&limiter, 1).await, 0);
