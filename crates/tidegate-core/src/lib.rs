@@ -19,14 +19,14 @@ mod reading;
 mod record;
 mod time;
 
-pub use algorithm::{Counter, Hits, LogSummary};
+pub use algorithm::{Algorithm, Counter, Hits, LogSummary};
 pub use ask::{Ask, Op};
 pub use calendar::Period;
 pub use error::{CheckError, ConfigError, StoreError, StoreErrorKind};
 pub use in_flight::WHILE_HELD;
 pub use key::{DEFAULT_IPV6_PREFIX, Digest, Key, ToKey, unwrap_ipv4};
 pub use outcome::Outcome;
-pub use quota::{Algorithm, Quota};
+pub use quota::Quota;
 pub use quota_fields::QuotaFields;
 pub use reading::{Reading, Readings, Usage};
 pub use record::Record;

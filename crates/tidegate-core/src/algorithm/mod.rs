@@ -1,6 +1,7 @@
 //! The algorithms, as pure functions of state, time and cost. All arithmetic is exact.
 
 mod bucket;
+mod kind;
 mod log;
 mod window;
 
@@ -8,11 +9,12 @@ use std::num::NonZeroU64;
 
 use bucket::Bucket;
 pub(crate) use bucket::MAX_DRAIN;
+pub use kind::Algorithm;
 pub use log::{Hits, LogSummary};
 pub(crate) use log::{Log, MAX_LOG_LEN};
 use window::Window;
 
-use crate::{Algorithm, Micros, Quota};
+use crate::{Micros, Quota};
 
 /// The whole state of one key under any algorithm but the sliding log.
 ///

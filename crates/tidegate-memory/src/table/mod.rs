@@ -10,6 +10,7 @@ mod operate;
 mod permits;
 mod ring;
 mod room;
+mod seed;
 mod shard;
 mod slot;
 mod slots;

@@ -3,12 +3,11 @@
 use std::{ptr, sync::atomic::Ordering::Relaxed};
 
 use smallvec::SmallVec;
-use tidegate_core::{Micros, Op, Quota, Reading, Record};
+use tidegate_core::{Micros, Op, Reading, Record};
 
 use super::{
     Entry, Table,
     shard::{Shard, units, units_after},
-    slot::Slot,
 };
 
 /// What an operation keeps for each entry.
@@ -143,10 +142,7 @@ impl Entry<'_> {
         step.added = units(&record).saturating_sub(held);
         table.recount(position.is_none().into(), held + step.claimed, units(&record));
         table.note_expiry(record.spent_at());
-        let position = position.unwrap_or_else(|| {
-            table.release(shard.make_room(table.cutoff(now)));
-            shard.slots.insert(Slot::new(id, table.kind_of(&ask.quota)))
-        });
+        let position = position.unwrap_or_else(|| table.add_slot(shard, id, &ask.quota, now));
         let old = shard.slots[position];
         let penalty_number = match record.blocked_until() == was_blocked_until {
             true => old.penalty_number(),
@@ -162,38 +158,5 @@ impl Entry<'_> {
             shard.slots[position].wait_until(waits_until);
         }
         reading
-    }
-}
-
-impl Table {
-    /// Whether the counter `id` has anything in use.
-    pub fn holds(&self, id: u64, now: Micros) -> bool {
-        let shard = self.shard(id).lock();
-        shard.slots.find(id).is_some_and(|position| shard.slots[position].spent_at() > now)
-    }
-
-    /// Starts the counter `id` from `record`, and says whether it did. It does not if the counter
-    /// has anything in use, or if the table is full and set to refuse new keys.
-    pub fn seed(&self, id: u64, quota: &Quota, record: Record, now: Micros) -> bool {
-        let mut shard = self.shard(id).lock();
-        if let Some(position) = shard.slots.find(id) {
-            if shard.slots[position].spent_at() > now {
-                return false;
-            }
-            self.recount(-1, shard.remove(position), 0);
-        }
-        let units = units(&record);
-        let claimed = if self.refuses_when_full.load(Relaxed) { units } else { 0 };
-        if record.spent_at() <= now || (claimed > 0 && !self.claim(claimed)) {
-            return false;
-        }
-        self.recount(1, claimed, units);
-        self.note_expiry(record.spent_at());
-        self.release(shard.make_room(self.cutoff(now)));
-        let position = shard.slots.insert(Slot::new(id, self.kind_of(quota)));
-        shard.put(position, record, quota, 0);
-        drop(shard);
-        self.tidy(id, units, now);
-        true
     }
 }

@@ -2,11 +2,12 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use tidegate_core::Micros;
+use tidegate_core::{Micros, Quota};
 
 use super::{
     Table,
     shard::{Freed, Shard},
+    slot::Slot,
 };
 use crate::Lock;
 
@@ -40,8 +41,15 @@ impl Table {
         }
     }
 
+    /// Gives the new key `id` a slot in its `shard`, and returns the position.
     #[inline]
-    pub(super) fn release(&self, freed: Freed) {
+    pub(super) fn add_slot(&self, shard: &mut Shard, id: u64, quota: &Quota, now: Micros) -> usize {
+        self.release(shard.make_room(self.cutoff(now)));
+        shard.slots.insert(Slot::new(id, self.kind_of(quota)))
+    }
+
+    #[inline]
+    fn release(&self, freed: Freed) {
         self.recount(-freed.keys.cast_signed(), freed.units, 0);
     }
 
@@ -94,7 +102,7 @@ impl Table {
 
     /// State spent by this time has been idle long enough to drop unasked.
     #[inline]
-    pub(super) fn cutoff(&self, now: Micros) -> Micros {
+    fn cutoff(&self, now: Micros) -> Micros {
         now.saturating_sub(self.idle_timeout.load(Relaxed).max(LEAST_IDLE))
     }
 

@@ -6,13 +6,13 @@ use tidegate_core::{ConfigError, Op};
 
 use super::{
     admission::Admission,
+    current::Current,
     decide::Origin,
     decision::{Admitted, Decision},
     error::{Error, admitted},
     permit::Permit,
     query::Query,
     receipt::Receipt,
-    snapshot::Current,
 };
 
 /// Bounds the time for which one call holds a store.

@@ -6,11 +6,12 @@ use tidegate_core::{BoxFuture, Op, ToKey};
 
 use super::{
     choice::{Claims, choose_quota},
+    current::Current,
     decide::{Origin, decide, decide_now},
     decision::Decision,
     error::Error,
     holding::refuse_permits,
-    snapshot::{Current, Snapshot},
+    snapshot::Snapshot,
 };
 use crate::demand::Demand;
 

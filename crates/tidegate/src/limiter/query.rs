@@ -8,12 +8,12 @@ use super::{
     admission::Admission,
     check::{Check, check, fill},
     choice::Claims,
+    current::Current,
     decide::Origin,
     decision::{Admitted, Decision},
     error::{Error, admitted},
     permit::Permit,
     receipt::Receipt,
-    snapshot::Current,
     waiting,
 };
 use crate::demand::Demand;

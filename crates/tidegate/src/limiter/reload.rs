@@ -9,7 +9,10 @@ use foldhash::HashMap;
 use tidegate_core::{ConfigError, Micros};
 use tidegate_store::lock;
 
-use super::snapshot::{Attachment, Backend, Current, Snapshot};
+use super::{
+    current::Current,
+    snapshot::{Attachment, Backend, Snapshot},
+};
 use crate::{active_rule::ActiveRule, carry_over::spent_at, policy::Policy};
 
 /// How many removed rules are remembered, in case they come back with other settings.

@@ -1,16 +1,10 @@
 //! A limiter's rules at one moment. A request keeps the snapshot that it began with.
 
-use std::{
-    any::Any,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-};
+use std::{any::Any, sync::Arc};
 
 use foldhash::HashMap;
 use tidegate_core::Op;
-use tidegate_memory::{Lock, MemoryStore, TimeSource, Waiters};
+use tidegate_memory::{MemoryStore, TimeSource, Waiters};
 
 use super::{decide::RefusalHook, last_plans::LastPlans, lease::Releases};
 use crate::{
@@ -19,8 +13,6 @@ use crate::{
     policy::Policy,
     remote::Remote,
 };
-
-const STRIPES: usize = 32;
 
 /// A value that the limiter carries for a module above it, and never looks into.
 pub(crate) type Attachment = Arc<dyn Any + Send + Sync>;
@@ -95,33 +87,5 @@ impl Snapshot {
     #[inline]
     pub(crate) fn is_same_limiter(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.backend, &other.backend)
-    }
-}
-
-/// The snapshot in force, behind per-thread `Arc`s, so that threads do not contend on one lock or
-/// reference count: that would cost more than the check.
-pub(super) struct Current([Stripe; STRIPES]);
-
-#[repr(align(64))]
-struct Stripe(Lock<Arc<Snapshot>>);
-
-impl Current {
-    pub(super) fn new(snapshot: &Snapshot) -> Self {
-        Self(std::array::from_fn(|_| Stripe(Lock::new(Arc::new(snapshot.clone())))))
-    }
-
-    pub(super) fn store(&self, snapshot: &Snapshot) {
-        for stripe in &self.0 {
-            let new = Arc::new(snapshot.clone());
-            // The old one may be the last of its rules, and is dropped outside the lock.
-            let _old = std::mem::replace(&mut *stripe.0.lock(), new);
-        }
-    }
-
-    #[inline]
-    pub(super) fn load(&self) -> Arc<Snapshot> {
-        static THREADS: AtomicUsize = AtomicUsize::new(0);
-        thread_local!(static THREAD: usize = THREADS.fetch_add(1, Relaxed));
-        self.0[THREAD.with(|thread| thread % STRIPES)].0.lock().clone()
     }
 }

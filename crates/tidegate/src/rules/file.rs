@@ -7,7 +7,7 @@ use tidegate_memory::WhenFull;
 use toml::{Table, Value};
 
 use super::{
-    HttpSettings, RulesBuilder,
+    builder::{HttpSettings, RulesBuilder},
     rule::{Rule, Target},
     terms::Terms,
     validate::{in_override, in_plan},
