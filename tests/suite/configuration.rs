@@ -103,7 +103,12 @@ fn a_quota_deserializes_as_a_rule_writes_it() {
     let bucket =
         json!({ "limit": "7", "window": "1s", "algorithm": "token-bucket", "capacity": 9 });
     assert_eq!(read(bucket).ok(), Quota::token_bucket(7, "1s").unwrap().capacity(9).ok());
+    let loose = json!({ "limit": "1_000", "window": "1s", "algorithm": " Token_Bucket" });
+    assert_eq!(read(loose).ok(), Quota::token_bucket(1_000, "1s").ok());
+    let permits = json!({ "in_flight": 2, "lease": { "secs": 5, "nanos": 0 } });
+    assert_eq!(read(permits).ok(), Quota::in_flight(2).unwrap().lease("5s").ok());
     for (value, field) in [
+        (json!({ "limit": 1, "in_flight": 1 }), "`in_flight` takes its place"),
         (json!({ "limit": 0, "window": "1m" }), "limit"),
         (json!({ "limit": 1 }), "window"),
         (json!({ "limit": 1, "window": "1m", "brust": 1 }), "brust"),

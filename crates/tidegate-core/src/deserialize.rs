@@ -32,7 +32,9 @@ enum OrText<T> {
 fn number(field: &str, value: Option<OrText<u32>>) -> Result<Option<u32>, ConfigError> {
     let read = |value| match value {
         OrText::Value(number) => Ok(number),
-        OrText::Text(text) => text.trim().parse().map_err(|error| ConfigError::new(field, error)),
+        OrText::Text(text) => {
+            text.trim().replace('_', "").parse().map_err(|error| ConfigError::new(field, error))
+        }
     };
     value.map(read).transpose()
 }
@@ -51,7 +53,8 @@ fn one_of<T: Copy>(
     name: fn(T) -> &'static str,
 ) -> Result<Option<T>, ConfigError> {
     let Some(word) = word else { return Ok(None) };
-    let found = all.iter().copied().find(|&it| name(it).eq_ignore_ascii_case(word.trim()));
+    let dashed = word.trim().replace(['_', ' '], "-");
+    let found = all.iter().copied().find(|&it| name(it).eq_ignore_ascii_case(&dashed));
     found.map(Some).ok_or_else(|| {
         let names = Vec::from_iter(all.iter().copied().map(name)).join(", ");
         ConfigError::new(field, format!("{word:?} is not one of {names}"))
