@@ -63,3 +63,16 @@ async fn a_forwarding_header_costs_an_address_its_raise_and_lifts_no_ban() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_forwarding_header_lifts_no_override_that_only_cuts_the_burst() {
+    for (rule, cut) in [
+        (Rule::token_bucket(100, "1m"), Terms::new().capacity(2)),
+        (Rule::gcra(100, "1m").burst(50), Terms::new().burst(1)),
+        (Rule::fixed_window(120, "1m"), Terms::new().limit(2).window("1s")),
+    ] {
+        let app = Site::default().app(api(rule.override_address("203.0.113.0/24", cut)));
+        let relayed = (0..3).map(|_| from("203.0.113.9").header("via", "1.1 proxy"));
+        assert_eq!(statuses(&app, relayed).await, [200, 200, 429]);
+    }
+}

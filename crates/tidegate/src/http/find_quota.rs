@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures_util::future::{FutureExt, ready};
 use http::request::Parts;
-use tidegate_core::{BoxFuture, Quota};
+use tidegate_core::{Ask, BoxFuture, Quota};
 
 use super::{
     address::Client,
@@ -68,11 +68,11 @@ impl Incoming<'_> {
         let mut as_proxy = demand.clone();
         choose_quota(self.snapshot, &mut as_proxy, &claims);
         choose_quota(self.snapshot, demand, &Claims { ignores_address: true, ..claims });
-        let rate = |it: &Demand| match it.source {
-            Source::Closed => 0.0,
-            _ => f64::from(it.ask.quota.limit()) / it.ask.quota.window().as_secs_f64(),
+        let rate_and_burst = |Demand { source, ask: Ask { quota, .. }, .. }: &Demand| match source {
+            Source::Closed => (0.0, 0),
+            _ => (f64::from(quota.limit()) / quota.window_micros() as f64, quota.max_cost()),
         };
-        if rate(&as_proxy) < rate(demand) {
+        if rate_and_burst(&as_proxy) < rate_and_burst(demand) {
             *demand = as_proxy;
         }
     }
