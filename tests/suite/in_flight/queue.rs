@@ -2,15 +2,15 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures_util::FutureExt;
+use futures_util::{FutureExt, future::join_all};
 use metrics_util::debugging::DebuggingRecorder;
-use tidegate::{Error, ErrorKind, Limiter, Permit, Rule, Rules, RulesBuilder};
+use tidegate::{Error, ErrorKind, HeaderStyle, Limiter, Permit, Rule, Rules, RulesBuilder, Terms};
 use tokio::{task::JoinHandle, time::sleep};
 
 use super::{hold, open, streaming};
 use crate::{
     flaky_store::{FlakyStore, Health},
-    support::{PausedClock, api, metric_values, request, send},
+    support::{PausedClock, api, metric_values, reload, request, send},
 };
 
 fn rules() -> RulesBuilder {
@@ -159,4 +159,31 @@ async fn the_head_of_a_queue_finds_a_permit_that_another_process_freed() {
     pause(101).await;
     assert_eq!(queued.each_ref().map(JoinHandle::is_finished), [true, false, false]);
     assert_eq!(there.query("api", "key").hold().await.unwrap_err().kind(), ErrorKind::Limited);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_by_the_queue_lists_what_is_really_left_of_the_other_rules() {
+    let limiter = PausedClock::start().limiter(rules().headers([HeaderStyle::Ietf]));
+    let app = streaming(&limiter);
+    let _held = open(&app, request("/")).await;
+    // One finds the queue full. The others give up, at its head and behind it.
+    for refusal in join_all([(); 4].map(|()| send(&app, request("/")))).await {
+        let listed = refusal.header("ratelimit");
+        assert!(refusal.status == 429 && listed.contains(r#""rate";r=2;"#), "{listed}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_suspended_key_is_not_told_to_come_back_because_its_queue_is_full() {
+    for limiter in each_limiter() {
+        let _held = hold(&limiter).await;
+        let _queued = [arrive(&limiter).await, arrive(&limiter).await, arrive(&limiter).await];
+        reload(
+            &limiter,
+            rules().adjust("rate", |it| it.override_key("key", Terms::new().limit(0))),
+        );
+        let refusal = arrive(&limiter).await.await.unwrap().unwrap_err();
+        let decision = refusal.decision().unwrap();
+        assert_eq!((decision.rule(), decision.retry_after()), ("rate", None));
+    }
 }

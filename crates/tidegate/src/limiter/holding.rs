@@ -83,7 +83,7 @@ async fn charge_in_turn(
     let has_line = |demand| queue_of(snapshot, demand).is_some_and(|(_, id)| waiters.has_line(id));
     if let Some(demand) = demands.iter().position(has_line) {
         let Some(joined) = join(demands, demand) else {
-            return Ok(refuse_as_full(demands, demand, arrived));
+            return refuse_as_full(snapshot, demands, demand).await.map(|()| None);
         };
         let mut may_pass = true;
         if demands.len() > 1 {
@@ -98,7 +98,7 @@ async fn charge_in_turn(
             && let Either::Right(_) =
                 select(pin!(place.turn()), time.sleep_until(*give_up_at)).await
         {
-            return Ok(refuse_as_full(demands, *demand, time.now()));
+            return refuse_as_full(snapshot, demands, *demand).await.map(|()| None);
         }
         if let Some(permit) = charge(snapshot, demands).await? {
             return Ok(Some(permit));
@@ -119,12 +119,23 @@ async fn charge_in_turn(
     }
 }
 
-/// Answers without the store that all permits of the demand at `full` are taken.
-fn refuse_as_full(demands: &mut [Demand], full: usize, now: Micros) -> Option<Permit> {
-    demands.iter_mut().for_each(|demand| demand.reading = Reading::untouched(now));
+/// Answers that all permits of the demand at `full` are taken. The other demands are read only if
+/// that takes no call to a shared store.
+async fn refuse_as_full(
+    snapshot: &Snapshot,
+    demands: &mut [Demand],
+    full: usize,
+) -> Result<(), Failure> {
+    let now = snapshot.backend.time.now();
+    for demand in &mut *demands {
+        demand.reading = Reading { ok: !demand.is_hopeless(), ..Reading::untouched(now) };
+    }
+    if snapshot.backend.remote.is_none() && demands.len() > 1 {
+        run(snapshot, Op::Peek, demands).await?;
+    }
     let all_taken = Counter { spent_at: WHILE_HELD, first: u32::MAX, second: 0 };
     demands[full].reading = Reading::of_counter(all_taken, false, now);
-    None
+    Ok(())
 }
 
 /// One attempt. A permit that this process has dropped counts as free, even if its release has yet
