@@ -7,8 +7,8 @@ use axum::{
 };
 use serde_json::json;
 use tidegate::{
-    BodyStyle, Decision, Error, ErrorKind, Guard, KeyBy, Limiter, Quota, RateLimitLayer, Receipts,
-    Rule,
+    BodyStyle, Decision, Error, ErrorKind, Guard, HeaderStyle, KeyBy, Limiter, Quota,
+    RateLimitLayer, Receipts, Rule,
 };
 
 use crate::support::{Site, api, peer, request, send, statuses};
@@ -20,6 +20,8 @@ on_each_store!(
     the_status_route_shows_the_callers_own_standing,
     the_status_route_spends_nothing_under_the_layer_either,
     a_guards_charge_is_refunded_by_response_or_through_its_receipt,
+    a_guards_rule_is_in_the_headers_as_a_layers_is,
+    a_charge_to_another_key_is_refunded_by_response,
 );
 
 async fn a_handler_sees_the_decision(site: Site) {
@@ -164,4 +166,36 @@ async fn a_guards_charge_is_refunded_by_response_or_through_its_receipt(site: Si
     let app = Router::new().route("/{status}", get(handler)).layer(RateLimitLayer::new(limiter));
     let paths = ["/200", "/200", "/200", "/404", "/404", "/401", "/401", "/200"];
     assert_eq!(statuses(&app, paths.map(request)).await, [200, 200, 200, 404, 404, 401, 401, 429]);
+}
+
+async fn a_guards_rule_is_in_the_headers_as_a_layers_is(site: Site) {
+    let rules = api(Rule::fixed_window(100, "1m").route("/both"))
+        .rule("exports", Rule::fixed_window(5, "1m").manual().refund_status("404"))
+        .headers([HeaderStyle::XRateLimit, HeaderStyle::Ietf]);
+    let export = async |guard: Guard| guard.check("exports").await.map(drop);
+    let missing =
+        async |guard: Guard| guard.check("exports").await.map(|_| http::StatusCode::NOT_FOUND);
+    let app = Router::new().route("/both", get(export)).route("/alone", get(export));
+    let app = app.route("/missing", get(missing)).layer(RateLimitLayer::new(site.limiter(rules)));
+    for (path, remaining, listed) in [
+        ("/both", "4", r#""exports";r=4;t=60, "api";r=99;t=60"#),
+        ("/alone", "3", r#""exports";r=3;t=60"#),
+        ("/missing", "3", r#""exports";r=3;t=60"#),
+    ] {
+        let reply = send(&app, request(path)).await;
+        assert_eq!(reply.limit_remaining_reset()[..2], ["5", remaining], "{path}");
+        assert_eq!(reply.header("ratelimit"), listed);
+    }
+}
+
+async fn a_charge_to_another_key_is_refunded_by_response(site: Site) {
+    let rule = Rule::new(2, "15m").manual().refund_status("2xx").block_for("1h");
+    let log_in = async |guard: Guard, Path(status): Path<u16>| {
+        guard.check_key("api", "ada", 1).await?;
+        Ok::<_, Error>(http::StatusCode::from_u16(status).unwrap())
+    };
+    let layer = RateLimitLayer::new(site.limiter(api(rule)));
+    let app = Router::new().route("/{status}", get(log_in)).layer(layer);
+    assert_eq!(statuses(&app, ["/200"; 3].map(request)).await, [200; 3]);
+    assert_eq!(statuses(&app, ["/401"; 3].map(request)).await, [401, 401, 429]);
 }

@@ -44,6 +44,8 @@ pub(super) struct Context {
 pub(super) struct Ledger {
     /// What guards inside the layer have charged.
     pub(super) guarded: Vec<Demand>,
+    /// What they have charged to keys that the handler named, if the response may earn it back.
+    pub(super) keyed: Vec<Demand>,
     /// The permits that those guards took, until the response's body takes them over.
     pub(super) permit: Permit,
     #[cfg(feature = "axum")]
@@ -179,6 +181,15 @@ impl Context {
                 taken.push(place);
                 receipts.push(Receipt(self.admission.with_demands([demand.clone()])));
             }
+        }
+        receipts
+    }
+
+    /// [`Context::take_receipts`], and the receipts for keys that the handler named.
+    pub(super) fn take_refunds(&self, wanted: impl Fn(usize) -> bool) -> Vec<Receipt> {
+        let mut receipts = self.take_receipts(&wanted);
+        for demand in self.ledger().keyed.extract_if(.., |demand| wanted(demand.rule)) {
+            receipts.push(Receipt(self.admission.with_demands([demand])));
         }
         receipts
     }

@@ -150,9 +150,10 @@ pub struct Guard {
 }
 
 impl Guard {
-    /// Applies `rule` to this request as a layer would, with its key, plan, cost and refunds. A
-    /// request is charged once under a rule, however many layers and guards name it. `None` means
-    /// that the rule is off or exempts the request. A permit is held until the response's body has ended.
+    /// Applies `rule` to this request as a layer would, with its key, plan, cost, refunds and
+    /// headers. A request is charged once under a rule, however many layers and guards name it.
+    /// `None` means that the rule is off or exempts the request. A permit is held until the
+    /// response's body has ended.
     ///
     /// # Errors
     ///
@@ -161,7 +162,8 @@ impl Guard {
         self.apply(rule).await.map_err(|error| self.addressed(error))
     }
 
-    /// Charges `cost` to `key` under `rule`, at the quota of the request's plan.
+    /// Charges `cost` to `key` under `rule`, at the quota of the request's plan. The rule's refunds
+    /// apply. The key may be someone else's, so its numbers are sent only if the handler returns them.
     ///
     /// # Errors
     ///
@@ -191,11 +193,14 @@ impl Guard {
     }
 
     async fn apply_to_key(&self, name: &str, key: Key, cost: u32) -> Result<Admitted, Error> {
-        let mut context = self.outer.nested();
+        let (mut context, rule) = (self.outer.nested(), self.find(name)?);
         let mut draft = Draft::new(&mut context, &self.request);
-        draft.add_with_key(self.find(name)?, cost, key);
+        draft.add_with_key(rule, cost, key);
         draft.complete().await?;
         self.keep(context.admission.admit(&origin(&self.outer.client, &self.request)).await?);
+        if context.rules().rules[rule].has_refunds() {
+            self.outer.ledger().keyed.extend(context.admission.demands.iter().cloned());
+        }
         admitted(context.admission.decision())
     }
 

@@ -70,7 +70,7 @@ pub(super) fn earned_refunds(
         (ending.is_none() && has_status(rule))
             || rules[rule].refund_when.iter().any(|is_free| is_free.0(response))
     };
-    let mut receipts = context.take_receipts(|rule| is_undone || is_free(rule));
+    let mut receipts = context.take_refunds(|rule| is_undone || is_free(rule));
     if is_undone {
         let inner = response.extensions.get::<InnerDecision>();
         let is_flood =
@@ -79,7 +79,7 @@ pub(super) fn earned_refunds(
         receipts.retain(|receipt| !snapshot.keep_as_spare(&receipt.0.demands[0], is_flood));
     }
     let late =
-        ending.map(|ending| LateRefund { ending, receipts: context.take_receipts(has_status) });
+        ending.map(|ending| LateRefund { ending, receipts: context.take_refunds(has_status) });
     (receipts, late.filter(|late| !late.receipts.is_empty()).map(Box::new))
 }
 
@@ -97,38 +97,46 @@ pub(super) fn refund_locally(receipts: &mut [Receipt]) -> bool {
         .all(|receipt| receipt.is_local() && receipt.correct(0).now_or_never().is_some())
 }
 
-/// Writes the tightest limit of this layer, as it stands after `refunded`, and of the other layers.
+/// Writes the tightest limit of this layer and its guards, as it stands after `refunded`, and of the
+/// other layers.
 #[inline(always)]
 pub(super) fn add_headers<B>(
     context: &Context,
     style: &Style,
+    guarded: &[Demand],
     refunded: &[Receipt],
     response: &mut Response<B>,
 ) {
     let Admission { snapshot, demands } = &context.admission;
     let has_inner = response.extensions().get::<InnerDecision>().is_some();
     let is_alone = !has_inner && context.outer.is_none();
-    if demands.is_empty()
+    if (demands.is_empty() && guarded.is_empty())
         || (is_alone && style.header_count == 0)
         || (!has_inner && is_another_refusal(response))
     {
         return;
     }
-    let lists_more = style.list.is_some() && (demands.len() > 1 || context.has_ledger());
-    if !is_alone || !refunded.is_empty() || lists_more {
-        return add_merged_headers(context, refunded, response);
+    let lists_more = style.list.is_some() && demands.len() > 1;
+    if !is_alone || !guarded.is_empty() || !refunded.is_empty() || lists_more {
+        return add_merged_headers(context, guarded, refunded, response);
     }
     write_headers(snapshot, &Demand::tightest(demands).standing(), style, response.headers_mut());
 }
 
 /// [`add_headers`] where this layer's demands alone do not tell it all.
 #[inline(never)]
-fn add_merged_headers<B>(context: &Context, refunded: &[Receipt], response: &mut Response<B>) {
+fn add_merged_headers<B>(
+    context: &Context,
+    guarded: &[Demand],
+    refunded: &[Receipt],
+    response: &mut Response<B>,
+) {
     let (admission, style) = (&context.admission, &context.rules().style);
     let inner = response.extensions_mut().remove::<InnerDecision>();
     let has_others = inner.is_some() || context.outer.is_some();
-    let own = admission.demands.iter().map(|demand| {
-        let refund = refunded.iter().find(|receipt| receipt.0.demands[0].rule == demand.rule);
+    let own = admission.demands.iter().chain(guarded).map(|demand| {
+        let is_same = |it: &Demand| it.rule == demand.rule && it.key == demand.key;
+        let refund = refunded.iter().rfind(|receipt| is_same(&receipt.0.demands[0]));
         refund.map_or_else(|| admission.decision_of(demand), Receipt::decision)
     });
     // Another limiter's enclosing layer may not write these headers. Its rule that may yet be
@@ -143,9 +151,6 @@ fn add_merged_headers<B>(context: &Context, refunded: &[Receipt], response: &mut
     if style.list.is_some() {
         let further_in = inner.iter().flat_map(|it| it.listed.iter().chain([&it.decision]));
         listed.extend(own.clone().chain(further_in.cloned()));
-        if context.has_ledger() {
-            listed.extend(context.ledger().guarded.iter().map(|it| admission.decision_of(it)));
-        }
     }
     let inner = inner.map(|inner| inner.decision);
     let tightest =

@@ -137,7 +137,7 @@ where
                     let (permit, http) = (std::mem::take(permit), context.rules());
                     let mut response = response?;
                     if !may_refund(context, http) {
-                        add_headers(context, &http.style, &[], &mut response);
+                        add_headers(context, &http.style, &[], &[], &mut response);
                         return Poll::Ready(Ok(
                             response.map(|body| ResponseBody::passed(body, permit, None))
                         ));
@@ -190,7 +190,8 @@ fn after_refunds<B>(
     refunded: &[Receipt],
     (mut response, permit, late): Answered<Response<B>>,
 ) -> Response<ResponseBody<B>> {
-    add_headers(context, &context.rules().style, refunded, &mut response);
+    let guarded = context.ledger().guarded.clone();
+    add_headers(context, &context.rules().style, &guarded, refunded, &mut response);
     response.map(|body| ResponseBody::passed(body, permit, late))
 }
 
