@@ -188,6 +188,7 @@ fn a_bad_plan_or_override_is_named_and_its_key_is_not() {
         ("overrides = [{ key = 's3cret' }]", "changes nothing"),
         ("overrides = [{ key = 's3cret', address = '::1', limit = 1 }]", "either"),
         ("overrides = [{ key = '192.0.2.1', limit = 1 }]", "address = "),
+        ("overrides = [{ key = '192.0.2.0/24', limit = 1 }]", "address = "),
         ("overrides = [{ address = '10.0.0.0/33', limit = 1 }]", "not an address"),
         ("overrides = [{ key = 's3cret', limit = 1, burst = 2 }]", "entry 1: burst"),
         (
@@ -226,4 +227,24 @@ fn a_syntax_error_shows_its_place_and_no_key() {
 fn an_override_does_not_excuse_a_cost_above_the_rules_limit() {
     let rule = Rule::new(10, "1m").cost(50).override_key("key", limit(0));
     assert_eq!(api(rule).build().unwrap_err().field(), "cost");
+}
+
+#[tokio::test]
+async fn an_override_from_a_file_reaches_a_key_that_has_an_address_in_it() {
+    let file = |key| {
+        let rule = "[rules.api]\nlimit = 9\nwindow = '1m'\nkey = ['identity', 'ip']";
+        Rules::from_toml(&format!("{rule}\noverrides = [{{ key = {key}, limit = 0 }}]"))
+    };
+    for (key, name, address) in [
+        ("['ada', '192.0.2.1']", "ada", "192.0.2.1"),
+        ("['10.0.0.1', '2001:db8::1']", "10.0.0.1", "2001:db8::2"),
+        // As numbered variables of the environment give it.
+        ("{ 0 = 'ada', 1 = '192.0.2.1' }", "ada", "192.0.2.1"),
+    ] {
+        let app = Site::default().app(file(key).unwrap().into_builder());
+        let requests = [address, "192.0.2.2"].map(|it| from(it).extension(Identity::new(name)));
+        assert_eq!(statuses(&app, requests).await, [429, 200], "{key}");
+    }
+    let error = file("['ada', '192.0.2.0/24']").unwrap_err();
+    assert!(error.to_string().contains("address = "), "{error}");
 }

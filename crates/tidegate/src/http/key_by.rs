@@ -96,9 +96,9 @@ impl KeyBy {
         Self { parts: Ok(vec![KeyPart { source, is_required: false }]), v6_prefix: None }
     }
 
-    /// Whether the key is the client's address alone.
-    pub(crate) fn is_address(&self) -> bool {
-        matches!(self.parts.as_deref(), Ok([part]) if part.is_address())
+    /// For each part of the key, whether it is the client's address.
+    pub(crate) fn address_parts(&self) -> Vec<bool> {
+        self.parts.iter().flatten().map(KeyPart::is_address).collect()
     }
 
     fn invalid(reason: String) -> Self {

@@ -17,7 +17,7 @@ use super::{
     },
 };
 use crate::{
-    http::{BodyStyle, HeaderStyle, Identity, KeyBy},
+    http::{BodyStyle, HeaderStyle, Identity, KeyBy, parse_range},
     policy::OnStoreError,
 };
 
@@ -165,9 +165,9 @@ fn read_rule(fields: Table) -> Result<Rule, ConfigError> {
         let terms = plan.and_then(|plan| read_terms(&mut Fields::new(plan, TERMS_FIELDS)?));
         rule = rule.named_plan(&name, terms.map_err(|error| in_plan(&name, error))?);
     }
-    let is_by_address = rule.key.as_ref().is_none_or(KeyBy::is_address);
+    let address_parts = rule.key.as_ref().unwrap_or(&KeyBy::ip()).address_parts();
     for (place, entry) in fields.take("overrides", list(Ok))?.into_iter().flatten().enumerate() {
-        let read = override_fields(entry).and_then(|entry| read_override(entry, is_by_address));
+        let read = override_fields(entry).and_then(|entry| read_override(entry, &address_parts));
         rule.overrides.push(read.map_err(|error| in_override(place, error))?);
     }
     rule = fields.take("cost", number)?.into_iter().fold(rule, Rule::cost);
@@ -212,10 +212,13 @@ fn override_fields(entry: Value) -> Result<Fields, ConfigError> {
     Err(ConfigError::new("override", reason))
 }
 
-fn read_override(mut fields: Fields, is_by_address: bool) -> Result<(Target, Terms), ConfigError> {
+fn read_override(
+    mut fields: Fields,
+    address_parts: &[bool],
+) -> Result<(Target, Terms), ConfigError> {
     let target = match (fields.take("key", Ok)?, fields.take("address", text)?) {
         (Some(key), None) => Target::Key(
-            override_key(key, is_by_address).map_err(|reason| ConfigError::new("key", reason))?,
+            override_key(key, address_parts).map_err(|reason| ConfigError::new("key", reason))?,
         ),
         (None, Some(range)) => Target::Addresses(range),
         _ => return Err(ConfigError::new("key", "an override has either a key or an address")),
@@ -228,15 +231,26 @@ fn read_override(mut fields: Fields, is_by_address: bool) -> Result<(Target, Ter
     }
 }
 
-/// Text or a number, or a list of them for a key of several parts.
-fn override_key(value: Value, is_by_address: bool) -> Read<Key> {
+/// Text or a number, or a list of them for a key of several parts. `address_parts` says which parts
+/// of the rule's key are the client's address.
+fn override_key(value: Value, address_parts: &[bool]) -> Read<Key> {
+    // Text is not split here, since a key can have commas in it.
+    let parts = if value.is_str() { vec![text(value)?] } else { list(text)(value)? };
     let mut key = Key::default();
-    for part in if let Value::Array(parts) = value { parts } else { vec![value] } {
-        let part = text(part)?;
-        if is_by_address && part.parse::<IpAddr>().is_ok() {
+    for (place, part) in parts.iter().enumerate() {
+        if address_parts == [true] && parse_range("key", part).is_ok() {
             return Err(r#"text never equals an address; write address = "…""#.into());
+        } else if address_parts.len() > 1 && address_parts.get(place) == Some(&true) {
+            let reason = |_| {
+                format!(
+                    r#"part {} must be one address; for a range, write address = "…""#,
+                    place + 1
+                )
+            };
+            part.trim().parse::<IpAddr>().map_err(reason)?.append_to(&mut key);
+        } else {
+            part.append_to(&mut key);
         }
-        part.append_to(&mut key);
     }
     Ok(key)
 }
