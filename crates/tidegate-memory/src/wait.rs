@@ -50,7 +50,15 @@ pub struct Wait<'a> {
 
 impl<'a> Wait<'a> {
     pub(crate) fn new(limiter: &'a dyn Waitable, id: u64, ask: Ask) -> Self {
-        Self { limiter, line: WaitLine { id, ask, longest: None, is_remote: false }, running: None }
+        let line = WaitLine {
+            id,
+            ask,
+            longest: None,
+            changes_at: None,
+            is_remote: false,
+            misses_refunds: false,
+        };
+        Self { limiter, line, running: None }
     }
 
     /// Fails with [`CheckError::WaitTooLong`] as soon as it is clear that the wait would be

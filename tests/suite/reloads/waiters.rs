@@ -1,6 +1,6 @@
 //! Waiters follow a reload, on Tokio's paused clock.
 
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use tidegate::{Admitted, Error, ErrorKind, Limiter, Rule, Terms};
 use tokio::{task::JoinHandle, time::sleep};
@@ -54,4 +54,29 @@ async fn a_former_counter_fails_no_wait_that_can_be_met() {
     reload(&limiter, api(Rule::gcra(100, "1m")));
     waiter(&limiter).await;
     limiter.query("api", "key").longest_wait(Duration::from_secs(10)).wait().await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_passes_when_the_override_that_held_it_ends() {
+    for longest in [Duration::MAX, Duration::from_secs(90)] {
+        let clock = PausedClock::start();
+        let until = UNIX_EPOCH + PausedClock::EPOCH + Duration::from_secs(60);
+        let throttled = Terms::new().limit(1).until(until);
+        let limiter = clock.limiter(api(Rule::new(10, "1d").override_key("key", throttled)));
+        passes(&limiter, 1).await;
+        let passed = limiter.query("api", "key").longest_wait(longest).wait().await.unwrap();
+        assert_eq!((clock.millis() / 1_000, passed.remaining()), (60, 8));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refund_from_before_a_reload_wakes_a_waiter_on_the_new_counter() {
+    let clock = PausedClock::start();
+    let limiter = clock.limiter(api(Rule::new(1, "1h")));
+    let receipt = limiter.query("api", "key").reserve().await.unwrap();
+    reload(&limiter, api(Rule::new(1, "2h")));
+    let waiter = waiter(&limiter).await;
+    receipt.refund().await.unwrap();
+    waiter.await.unwrap().unwrap();
+    assert!(clock.millis() < 2_000, "waited for {} ms", clock.millis());
 }

@@ -20,7 +20,7 @@ use crate::TimeSource;
 /// The most timer lateness that a waiter is credited; see [`Ask::waited`]. A process that stalls
 /// for longer does not make up for it with a burst.
 const LATENESS_FORGIVEN: Micros = 5_000;
-/// Another process may refund or reset a shared key, so its waiter asks again this often.
+/// A waiter that may not hear of a refund or a reset, such as another process's, asks again this often.
 const LONGEST_SHARED_SLEEP: Micros = 1_000_000;
 /// On Workers one request may not wake another, and a cancelled one is never dropped. There each
 /// waiter stands alone, on a timer of its own.
@@ -35,8 +35,12 @@ pub struct WaitLine {
     pub ask: Ask,
     /// The longest wait that the caller accepts.
     pub longest: Option<Duration>,
+    /// When another quota takes the place of the ask's. No wait is reckoned to go past that.
+    pub changes_at: Option<Micros>,
     /// Whether each try is a round trip to a shared store.
     pub is_remote: bool,
+    /// Whether quota can come back with no nudge to this line.
+    pub misses_refunds: bool,
 }
 
 impl Waiters {
@@ -55,7 +59,7 @@ impl Waiters {
     where
         Tried: Future<Output = Result<(Reading, Quota, T), E>>,
     {
-        let WaitLine { id, ask, longest, is_remote } = line;
+        let WaitLine { id, ask, longest, changes_at, is_remote, misses_refunds } = line;
         ask.quota.check_cost(ask.cost)?;
         if ask.cost == 0 {
             return Ok(attempt(Op::Charge, ask).await?.2);
@@ -64,9 +68,12 @@ impl Waiters {
         let give_up_at = longest.map(|longest| arrived + micros(longest));
         let too_long =
             |wait: Micros| CheckError::WaitTooLong { needed: Duration::from_micros(wait) };
-        let within_limit = |from: Micros, wait: Micros| match give_up_at {
-            Some(at) if from.saturating_add(wait) > at => Err(too_long(wait)),
-            _ => Ok(()),
+        let within_limit = |from: Micros, wait: Micros| {
+            let wait = changes_at.map_or(wait, |at| wait.min(at.saturating_sub(from)));
+            match give_up_at {
+                Some(at) if from.saturating_add(wait) > at => Err(too_long(wait)),
+                _ => Ok(wait),
+            }
         };
 
         let own = Self::default();
@@ -110,12 +117,8 @@ impl Waiters {
             // A store's own clock may differ from ours, so only the length of its wait carries over.
             let now = time.now();
             let from = if (asked_at..=now).contains(&reading.now) { reading.now } else { now };
-            within_limit(from, outcome.wait_micros())?;
-            let sleep = if is_remote {
-                outcome.wait_micros().min(LONGEST_SHARED_SLEEP)
-            } else {
-                outcome.wait_micros()
-            };
+            let wait = within_limit(from, outcome.wait_micros())?;
+            let sleep = if misses_refunds { wait.min(LONGEST_SHARED_SLEEP) } else { wait };
             select(pin!(place.nudged()), time.sleep_until(from.saturating_add(sleep))).await;
             has_waited = true;
         }

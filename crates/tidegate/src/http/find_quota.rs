@@ -45,7 +45,7 @@ impl Incoming<'_> {
         let scopes = &self.snapshot.rules[demand.rule].scopes;
         match quota.is_some() || scopes.plans || scopes.has_ranges() {
             true => self.choose_by_claims(demand, quota),
-            false => choose_quota(self.snapshot, demand, &Claims::NONE),
+            false => _ = choose_quota(self.snapshot, demand, &Claims::NONE),
         }
     }
 
@@ -57,7 +57,7 @@ impl Incoming<'_> {
         let claims = Claims { quota, plan, address, ignores_address: false };
         match client.is_some_and(|client| client.is_relaying(self.request)) {
             true => self.choose_for_relayed(demand, claims),
-            false => choose_quota(self.snapshot, demand, &claims),
+            false => _ = choose_quota(self.snapshot, demand, &claims),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::{slice, sync::Arc};
 
-use tidegate_core::{BoxFuture, Op, ToKey};
+use tidegate_core::{BoxFuture, Micros, Op, ToKey};
 
 use super::{
     choice::{Claims, choose_quota},
@@ -46,7 +46,8 @@ pub(super) fn check(
     Ok(Check::Decided(Decision { snapshot, standing: demand.standing() }))
 }
 
-/// Makes `demand`, which has only its key, one under the rule of this name.
+/// Makes `demand`, which has only its key, one under the rule of this name. Returns the end of its
+/// override, if there is one.
 #[inline(always)]
 pub(super) fn fill(
     demand: &mut Demand,
@@ -54,11 +55,10 @@ pub(super) fn fill(
     rule: &str,
     cost: u32,
     claims: &Claims<'_>,
-) -> Result<(), Error> {
+) -> Result<Option<Micros>, Error> {
     let rule = snapshot.find(rule).ok_or_else(|| Error::unknown_rule(rule))?;
     snapshot.rules[rule].fill(demand, rule, cost);
-    choose_quota(snapshot, demand, claims);
-    Ok(())
+    Ok(choose_quota(snapshot, demand, claims))
 }
 
 async fn ask_store(snapshot: Arc<Snapshot>, op: Op, mut demand: Demand) -> Result<Decision, Error> {

@@ -34,14 +34,19 @@ impl Claims<'_> {
         Self { quota: None, plan: None, address: None, ignores_address: false };
 }
 
-/// Gives `demand` its quota, once its key is known.
+/// Gives `demand` its quota, once its key is known. If that is an override with an end, returns the end.
 #[inline(always)]
-pub(crate) fn choose_quota(snapshot: &Snapshot, demand: &mut Demand, claims: &Claims<'_>) {
+pub(crate) fn choose_quota(
+    snapshot: &Snapshot,
+    demand: &mut Demand,
+    claims: &Claims<'_>,
+) -> Option<Micros> {
     let rule = &snapshot.rules[demand.rule];
     if rule.is_plain && claims.quota.is_none() && claims.plan.is_none() {
         demand.key.group_ipv6(rule.policy.ipv6_prefix);
+        None
     } else {
-        choose_among_scopes(snapshot, rule, demand, claims);
+        choose_among_scopes(snapshot, rule, demand, claims)
     }
 }
 
@@ -50,7 +55,7 @@ fn choose_among_scopes(
     rule: &ActiveRule,
     demand: &mut Demand,
     claims: &Claims<'_>,
-) {
+) -> Option<Micros> {
     let time = &snapshot.backend.time;
     let history = rule.live_history(time);
     let address = match claims.ignores_address {
@@ -61,10 +66,17 @@ fn choose_among_scopes(
     demand.key.group_ipv6(rule.policy.ipv6_prefix);
     if !rule.policy.enabled {
         demand.source = Source::Disabled;
-        return;
+        return None;
     }
-    let mut search =
-        Search { rule, history, time, chosen: None, hidden_at: 0, formers: Vec::new() };
+    let mut search = Search {
+        rule,
+        history,
+        time,
+        chosen: None,
+        until: None,
+        hidden_at: 0,
+        formers: Vec::new(),
+    };
     let mut visited = search.visit_overrides(&demand.key, address);
     let is_override = search.chosen.is_some();
     if visited.is_continue() {
@@ -73,12 +85,13 @@ fn choose_among_scopes(
     if visited.is_continue() {
         _ = search.visit_scope(OWN);
     }
-    let Search { chosen, formers, .. } = search;
+    let Search { chosen, until, formers, .. } = search;
     // The rule's own limit of 0 closes it for plans too.
     let is_open = is_override || rule.policy.limits.own().is_some();
     demand.is_overridden = is_override;
     let Some(quota) = chosen.flatten().filter(|_| is_open) else {
-        return demand.source = Source::Closed;
+        demand.source = Source::Closed;
+        return until;
     };
     demand.ask.quota = *quota;
     if quota.is_in_flight() {
@@ -88,6 +101,7 @@ fn choose_among_scopes(
     if !formers.is_empty() {
         carry_over(rule, demand, formers, time.now());
     }
+    until
 }
 
 /// A walk through a request's scopes, from the narrowest to the widest. The first with a limit
@@ -99,6 +113,8 @@ struct Search<'a> {
     time: &'a TimeSource,
     /// `Some(None)` is a limit of 0.
     chosen: Option<Option<&'a Quota>>,
+    /// When the chosen limit ends.
+    until: Option<Micros>,
     /// When the last limit that was visited took the place of the wider ones.
     hidden_at: Micros,
     /// Each with the time at which it stopped applying.
@@ -147,6 +163,9 @@ impl<'a> Search<'a> {
             cold_path();
             self.formers.extend(limit.quota.map(|quota| (quota, until)));
             return Continue(());
+        }
+        if self.chosen.is_none() {
+            self.until = limit.until;
         }
         self.take(limit.quota.as_ref());
         let Some(added_at) = added_at else { return Break(()) };

@@ -2,7 +2,7 @@
 
 use std::{fmt, time::Duration};
 
-use tidegate_core::{Key, Op, Quota, ToKey};
+use tidegate_core::{Key, Micros, Op, Quota, ToKey};
 
 use super::{
     admission::Admission,
@@ -141,15 +141,20 @@ impl<'a> Query<'a> {
     ///
     /// In one process the waiters of a key pass in order, so a large cost is not overtaken. A cost
     /// that can never fit fails at once. A wait starts no penalty, and one that is dropped spends
-    /// nothing. A wait follows a reload. On WebAssembly, waiters pass in no set order.
+    /// nothing. A wait follows a reload, and the end of an override. On WebAssembly, waiters pass in
+    /// no set order.
     ///
     /// # Errors
     ///
     /// The wait would be longer than [`Query::longest_wait`], the rule's limit is 0, or one of
     /// every [`Query`].
     pub async fn wait(self) -> Result<Admitted, Error> {
-        let admission = || self.admission()?.without_permits();
-        admitted(waiting::wait(admission, self.longest_wait).await?)
+        let current = || {
+            let mut admission = Admission::new(self.limiter.load());
+            let override_ends_at = self.add_to(&mut admission)?;
+            Ok((admission.without_permits()?, override_ends_at))
+        };
+        admitted(waiting::wait(current, self.longest_wait).await?)
     }
 
     /// Forgets the key and lifts its penalty, and says whether there was anything.
@@ -191,13 +196,14 @@ impl<'a> Query<'a> {
 
     fn admission(&self) -> Result<Admission, Error> {
         let mut admission = Admission::new(self.limiter.load());
-        self.add_to(&mut admission).map(|()| admission)
+        self.add_to(&mut admission).map(|_| admission)
     }
 
+    /// Adds the demand, and returns the end of its override, if there is one.
     pub(super) fn add_to(
         &self,
         Admission { snapshot, demands }: &mut Admission,
-    ) -> Result<(), Error> {
+    ) -> Result<Option<Micros>, Error> {
         demands.push(Demand::BLANK);
         let demand = demands.last_mut().expect("it was just added");
         self.key.append_to(&mut demand.key);

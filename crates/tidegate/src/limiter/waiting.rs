@@ -11,7 +11,7 @@ use super::{
     decision::Decision,
     error::Error,
 };
-use crate::runtime;
+use crate::{demand::Demand, runtime};
 
 /// A waiter that finds the store's queue full asks again after this.
 const OVERLOAD_PAUSE: Micros = 50_000;
@@ -20,7 +20,7 @@ const WAITER: Origin<'_> = Origin { is_waiting: true, ..Origin::DIRECT };
 
 /// Why a waiter left its line without passing.
 enum Exit {
-    /// After a change of limits, it belongs in another line or in none.
+    /// After a change of limits, it must join a line anew, or needs none.
     Moved,
     GaveUp(CheckError),
     Failed(Error),
@@ -32,17 +32,18 @@ impl From<CheckError> for Exit {
     }
 }
 
-/// Stands in line until one demand is charged. `current` makes it under the rules in force.
+/// Stands in line until one demand is charged. `current` makes it under the rules in force, and
+/// says when its override ends.
 pub(super) async fn wait(
-    current: impl Fn() -> Result<Admission, Error>,
+    current: impl Fn() -> Result<(Admission, Option<Micros>), Error>,
     longest: Option<Duration>,
 ) -> Result<Decision, Error> {
     let current = || {
-        let mut admission = current()?;
+        let (mut admission, changes_at) = current()?;
         admission.demands[0].ask.block_for = 0;
-        Ok(admission)
+        Ok((admission, changes_at))
     };
-    let mut admission = current()?;
+    let (mut admission, mut changes_at) = current()?;
     if passes_at_once(&mut admission)? {
         return Ok(admission.decision());
     }
@@ -51,12 +52,15 @@ pub(super) async fn wait(
     let give_up_at = longest.map(|longest| time.now().saturating_add(micros(longest)));
     while let Some(id) = line_of(&admission) {
         let longest = give_up_at.map(|at| Duration::from_micros(at.saturating_sub(time.now())));
-        let line = WaitLine { id, ask: admission.demands[0].ask, longest, is_remote };
-        let attempt = |op, ask: Ask| try_once(current(), id, op, ask.waited);
+        let Demand { ask, former, .. } = &admission.demands[0];
+        // A receipt from before a reload knows only the former counter, and nudges that one's line.
+        let misses_refunds = is_remote || !former.is_empty();
+        let line = WaitLine { id, ask: *ask, longest, changes_at, is_remote, misses_refunds };
+        let attempt = |op, ask: Ask| try_once(current(), line, op, ask.waited);
         match backend.waiters.wait(time, line, attempt).await {
             Ok(passed) => return Ok(passed.decision()),
-            Err(Exit::Moved) => admission = current()?,
-            Err(Exit::GaveUp(error)) => return Err(give_up(current()?, error)),
+            Err(Exit::Moved) => (admission, changes_at) = current()?,
+            Err(Exit::GaveUp(error)) => return Err(give_up(current()?.0, error)),
             Err(Exit::Failed(error)) => return Err(error),
         }
     }
@@ -79,16 +83,16 @@ fn line_of(Admission { snapshot, demands }: &Admission) -> Option<u64> {
     can_wait.then(|| snapshot.rules[demand.rule].counter_id(demand))
 }
 
-/// One attempt from the line `id`. Its charge is given back if the waiter leaves while the store is
+/// One attempt from `line`. Its charge is given back if the waiter leaves while the store is
 /// answering.
 async fn try_once(
-    attempt: Result<Admission, Error>,
-    id: u64,
+    attempt: Result<(Admission, Option<Micros>), Error>,
+    line: WaitLine,
     op: Op,
     waited: Micros,
 ) -> Result<(Reading, Quota, Admission), Exit> {
-    let mut attempt = attempt.map_err(Exit::Failed)?;
-    if line_of(&attempt) != Some(id) {
+    let (mut attempt, changes_at) = attempt.map_err(Exit::Failed)?;
+    if line_of(&attempt) != Some(line.id) || changes_at != line.changes_at {
         return Err(Exit::Moved);
     }
     attempt.demands[0].ask.waited = waited;
