@@ -21,6 +21,7 @@ on_each_store!(
     the_narrowest_range_applies,
     an_override_that_comes_ends_or_goes_hands_out_no_fresh_quota,
     a_plan_that_comes_changes_or_goes_hands_out_no_fresh_quota,
+    an_exception_to_a_ban_hands_out_no_fresh_quota,
 );
 
 const FILE: &str = r#"
@@ -172,6 +173,16 @@ async fn a_plan_that_comes_changes_or_goes_hands_out_no_fresh_quota(site: Site) 
     }
     reload(&limiter, api(own()));
     assert_eq!(limiter.query("api", "key").plan("pro").peek().await.unwrap().remaining(), 3);
+}
+
+async fn an_exception_to_a_ban_hands_out_no_fresh_quota(site: Site) {
+    let limiter = site.limiter(api(Rule::new(10, "1h")));
+    let app = behind(RateLimitLayer::new(limiter.clone()));
+    assert_eq!(statuses(&app, ["/"; 4].map(request)).await, [200; 4]);
+    let banned = Rule::new(10, "1h").override_address("192.0.2.0/24", limit(0));
+    reload(&limiter, api(banned.clone()));
+    reload(&limiter, api(banned.override_address("192.0.2.1", limit(30))));
+    assert_eq!(send(&app, request("/")).await.limit_remaining_reset()[..2], ["30", "25"]);
 }
 
 #[test]

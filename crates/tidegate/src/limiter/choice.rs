@@ -166,6 +166,9 @@ impl<'a> Search<'a> {
         }
         if self.chosen.is_none() {
             self.until = limit.until;
+        } else if limit.quota.is_none() {
+            // A limit of 0 has no counter, so what the key used before it is in a wider scope's.
+            return Continue(());
         }
         self.take(limit.quota.as_ref());
         let Some(added_at) = added_at else { return Break(()) };
