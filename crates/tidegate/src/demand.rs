@@ -1,6 +1,6 @@
 //! What one rule asks of one key's counter, and its answer.
 
-use tidegate_core::{Ask, Key, LogSummary, Outcome, Quota, Reading, Usage};
+use tidegate_core::{Ask, Key, LogSummary, Micros, Outcome, Quota, Reading, Usage};
 
 use crate::{
     cause::Cause,
@@ -28,6 +28,8 @@ pub(crate) struct FormerCounter {
     pub(crate) quota: Quota,
     /// If not, its usage is spent or cannot be counted further, and only a penalty is looked for.
     pub(crate) is_charged: bool,
+    /// How much longer it is charged. Only a penalty can make a client wait past that.
+    pub(crate) charged_for: Micros,
     pub(crate) reading: Reading,
 }
 
@@ -101,7 +103,7 @@ impl Demand {
     }
 
     /// Restates the reading as a summary that shows no more room, and no shorter wait, than any
-    /// former counter does.
+    /// former counter does while it counts.
     pub(crate) fn tighten_by_former(&mut self) {
         let Ask { quota, cost, .. } = self.ask;
         for former in self.former.iter().filter(|former| former.is_charged || !former.reading.ok) {
@@ -109,11 +111,13 @@ impl Demand {
             if former.reading.ok && other.remaining() >= own.remaining() {
                 continue;
             }
-            let refusals = [own, other].into_iter().filter(|outcome| !outcome.is_allowed());
+            let wait = |it: Outcome| if it.is_allowed() { 0 } else { it.wait_micros() };
+            let penalty = former.reading.blocked_until.saturating_sub(former.reading.now);
+            let former_wait = wait(other).min(former.charged_for.max(penalty));
             let summary = LogSummary {
                 used: quota.max_cost() - own.remaining().min(other.remaining()),
                 frees_at: other.reset_micros(),
-                fits_at: self.reading.now + refusals.map(|it| it.wait_micros()).max().unwrap_or(0),
+                fits_at: self.reading.now + wait(own).max(former_wait),
                 empty_at: self.reading.stamp(&quota),
             };
             let ok = self.reading.ok && former.reading.ok;

@@ -17,6 +17,7 @@ use crate::{
 on_each_store!(
     usage_stays_through_any_change_and_other_keys_get_the_new_limit,
     a_shorter_window_scales_the_former_counters_limit,
+    a_former_counter_asks_for_no_wait_past_its_own_end,
     a_penalty_stays_through_any_change_and_is_not_extended,
     a_penalty_on_a_former_counter_outlasts_an_equal_reload,
     a_penalty_outlasts_its_setting_and_then_its_counter,
@@ -66,6 +67,17 @@ async fn a_shorter_window_scales_the_former_counters_limit(site: Site) {
         site.at(minute * 60.0);
         assert_eq!(passes(&limiter, 40).await, passed, "at minute {minute}");
     }
+}
+
+async fn a_former_counter_asks_for_no_wait_past_its_own_end(site: Site) {
+    let limiter = site.limiter(api(Rule::sliding_log(10, "1h")));
+    reload(&limiter, api(Rule::token_bucket(10, "1h")));
+    site.at(3_000.0);
+    assert_eq!(passes(&limiter, 11).await, 10);
+    let wait = limiter.check("api", "key").await.unwrap().retry_after();
+    assert_eq!(wait, Some(Duration::from_secs(600)));
+    site.at(3_600.0);
+    assert_eq!(passes(&limiter, 2).await, 1);
 }
 
 async fn a_penalty_stays_through_any_change_and_is_not_extended(site: Site) {

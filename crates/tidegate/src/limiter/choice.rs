@@ -207,6 +207,7 @@ fn carry_over(
             demand.former.push(FormerCounter {
                 quota,
                 is_charged,
+                charged_for: spent_at.saturating_sub(now),
                 reading: Reading::untouched(now),
             });
         }
