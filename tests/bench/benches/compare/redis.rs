@@ -8,7 +8,7 @@ use std::{
 use axum::{Router, body::Body, extract::ConnectInfo};
 use futures_util::future::join_all;
 use throttle_kit::RateLimitBackend;
-use tidegate::{Algorithm, Limiter, RateLimitLayer, RedisStore, Rule, Rules, store::Store};
+use tidegate::{Algorithm, Limiter, Period, RateLimitLayer, RedisStore, Rule, Rules, store::Store};
 use tidegate_tests::{Redis, RedisCluster};
 use tokio::runtime::Runtime;
 use tower::ServiceExt;
@@ -240,9 +240,16 @@ impl Bench<'_> {
         row.alone(&format!("{rate}, {}, {cpu} of Redis CPU, {size} a key", ours.latency()));
     }
 
-    fn on_store(&self, row: &Row<'_>, servers: &[Redis], algorithm: Algorithm, store: RedisStore) {
-        let limiter = limiter(plenty(algorithm), store);
-        self.alone(row, servers, move |index| check(limiter.clone(), index));
+    /// Times `call` on a new server, with the limiter that `prepare` makes from the server's URL.
+    fn on_new_server<Called: Future<Output = bool> + Send + 'static>(
+        &self,
+        row: &Row<'_>,
+        prepare: impl FnOnce(&str) -> Limiter,
+        call: fn(Limiter, u32) -> Called,
+    ) {
+        let server = [Redis::start()];
+        let limiter = prepare(&server[0].url());
+        self.alone(row, &server, move |index| call(limiter.clone(), index));
     }
 }
 
@@ -290,22 +297,7 @@ pub(crate) fn run(options: &Options) {
         bench.versus(row, many, Algorithm::SlidingLog, [Some(1.25), None])
     });
     table.rows("sliding-log: logs of 9,000 entries", |row| bench.long_logs(row));
-    table.rows(&format!("fixed-window: {CALLERS} callers"), |row| {
-        let server = [Redis::start()];
-        let store = RedisStore::connect_lazy(&server[0].url()).unwrap();
-        bench.on_store(row, &server, Algorithm::FixedWindow, store);
-    });
-    table.rows("from a pool", |row| {
-        let server = [Redis::start()];
-        let pool = deadpool_redis::Config::from_url(server[0].url())
-            .create_pool(Some(deadpool_redis::Runtime::Tokio1));
-        bench.on_store(
-            row,
-            &server,
-            Algorithm::SlidingWindow,
-            RedisStore::from_pool(pool.unwrap()),
-        );
-    });
+    features(&table, &bench);
     table.rows("a Cluster of three", |row| bench.cluster(row, many));
     table.rows("three rules a request, through the layer", |row| {
         let server = [Redis::start()];
@@ -328,5 +320,45 @@ pub(crate) fn run(options: &Options) {
                 .oneshot(http::Request::builder().extension(peer).body(Body::empty()).unwrap());
             async move { response.await.unwrap().status().is_success() }
         });
+    });
+}
+
+/// What no peer does.
+fn features(table: &Table<'_>, bench: &Bench<'_>) {
+    let under = |rule: Rule| |url: &str| limiter(rule, RedisStore::connect_lazy(url).unwrap());
+    let window = || plenty(Algorithm::SlidingWindow);
+    let monthly = Rule::calendar(100_000_000, Period::Month).time_zone("Europe/Berlin");
+    for (name, rule) in [("fixed-window", plenty(Algorithm::FixedWindow)), ("calendar", monthly)] {
+        table.rows(&format!("{name}: {CALLERS} callers"), |row| {
+            bench.on_new_server(row, under(rule), check);
+        });
+    }
+    table.rows("in flight: a permit and its release", |row| {
+        bench.on_new_server(row, under(Rule::in_flight(100)), |limiter, index| async move {
+            limiter.query("api", index).hold().await.unwrap().release().await;
+            true
+        });
+    });
+    table.rows("`reserve` and `settle`", |row| {
+        bench.on_new_server(row, under(window()), |limiter, index| async move {
+            let receipt = limiter.query("api", index).cost(100).reserve().await.unwrap();
+            receipt.settle(index % 100).await.is_ok()
+        });
+    });
+    table.rows("just after a change of window", |row| {
+        let reloaded = |url: &str| {
+            let limiter = under(Rule::new(100_000_000, "2h"))(url);
+            limiter.reload(Rules::builder().rule("api", window()).build().unwrap()).unwrap();
+            limiter
+        };
+        bench.on_new_server(row, reloaded, check);
+    });
+    table.rows("from a pool", |row| {
+        let pooled = |url: &str| {
+            let pool = deadpool_redis::Config::from_url(url)
+                .create_pool(Some(deadpool_redis::Runtime::Tokio1));
+            limiter(window(), RedisStore::from_pool(pool.unwrap()))
+        };
+        bench.on_new_server(row, pooled, check);
     });
 }
