@@ -332,20 +332,39 @@ fn keys_that_share_a_run_are_written_as_if_each_were_alone() {
             let ask = Ask { block_for, ..Ask::new(quota, rng.u32(..quota.max_cost() / 3) + 1) };
             let refund = Op::Settle { charged: quota.max_cost() / 2, stamp: now };
             let op = [Op::Peek, refund].get(rng.usize(..16)).copied().unwrap_or(Op::Charge);
+            // Some calls have further rules: a tight one, a shadow, and one that all clients share.
+            let others = [
+                (
+                    "tight",
+                    Ask { block_for, ..Ask::new(at_once(Algorithm::FixedWindow, 2, "9s"), 1) },
+                ),
+                ("trial", Ask { shadow: true, ..Ask::new(uneven, 3) }),
+                ("shared", Ask::new(at_once(Algorithm::SlidingWindow, 40, "12s"), 1)),
+            ];
+            let others = others.into_iter().filter(|_| op == Op::Charge && rng.u8(..3) == 0);
+            let mut asks = Vec::from_iter(others.chain([("api", ask)]));
+            rng.shuffle(&mut asks);
             let job = |key: u32| {
-                let item = Item { rule: "api".into(), key: Key::new(key).digest(), ask };
-                Job::new(&Prefix::default(), &Call::new(op, [item], None, PATIENT)).unwrap()
+                let items = asks.iter().map(|&(rule, ask)| {
+                    let key = Key::new(if rule == "shared" { 0 } else { key }).digest();
+                    Item { rule: rule.into(), key, ask }
+                });
+                Job::new(&Prefix::default(), &Call::new(op, items, None, PATIENT)).unwrap()
             };
             let jobs = Vec::from_iter((0..24).filter(|_| rng.u8(..3) > 0).map(job));
             let results = |connection: &mut _, jobs: &[Job]| {
                 let run = Run::new(jobs.iter().collect());
                 let reply = evaluate_at(connection, RECORD_WRITES, &run, now);
-                run.decode(&reply).unwrap().into_iter().map(|readings| readings.unwrap()[0])
+                run.decode(&reply).unwrap().into_iter().flat_map(Result::unwrap)
             };
             let got = Vec::from_iter(results(&mut together, &jobs));
             let want = Vec::from_iter(jobs.chunks(1).flat_map(|job| results(&mut alone, job)));
-            let [got_writes, want_writes] =
-                servers.each_ref().map(|it| it.run::<Option<String>>("GETDEL writes"));
+            // A run writes the shared key once, so only what later calls read of it is compared.
+            let [got_writes, want_writes] = servers.each_ref().map(|server| {
+                let writes = server.run::<Option<String>>("GETDEL writes").unwrap_or_default();
+                let own = writes.split(';').filter(|write| !write.contains(":shared "));
+                Vec::from_iter(own.map(str::to_owned))
+            });
             assert_eq!((&got, got_writes), (&want, want_writes), "{quota:?}");
             refusals += got.iter().filter(|reading| !reading.ok).count();
         }

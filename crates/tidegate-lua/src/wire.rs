@@ -7,7 +7,7 @@
 //!   eight for the window or the lease.
 //! - Each item is then seven characters: its operation, two digits for its key's index in `KEYS`,
 //!   two for its ask's index, `1` if it is the last of its call, and how its key is used: `0` again
-//!   later, `1` for the last time, or `2` by this call of one item alone.
+//!   later, `1` for the last time, or `2` by this call alone.
 //!   The operations are `c` (charge), `p` (peek), `r` (reset), `s` (settle) and `t` (test).
 //!   Several rules pass or fail together, so such a call tests all its items before it charges any.
 //! - Each ask has a further argument, in decimal:
@@ -120,9 +120,9 @@ impl<'a> Run<'a> {
                     });
                     let key = self.key_of_item[item];
                     let key_use = match uses[key] {
-                        (_, last) if pass != letter || last != item => '0',
-                        (first, _) if first == item && items.len() == 1 => '2',
-                        _ => '1',
+                        (first, last) if first == last => '2',
+                        (_, last) if last == item && pass == letter => '1',
+                        _ => '0',
                     };
                     steps.push(pass);
                     steps.extend([key + 1, ask_place].into_iter().flat_map(index));

@@ -6,10 +6,11 @@ local TWO_ZEROS, SIX_ZEROS, EIGHT_ZEROS = 48 * 65, 48 * (64^6 - 1) / 63, 48 * (6
 local keys, asks = KEYS, ARGV
 local program, ASK_LENGTH = asks[1], 21
 local whole_high, whole_low, count_high, count_low = byte(program, 1, 4)
-local read_whole, position = whole_high * 64 + whole_low - TWO_ZEROS, 5
+local read_whole, ask_count = whole_high * 64 + whole_low - TWO_ZEROS, count_high * 64 + count_low - TWO_ZEROS
+local position = 5
 
 local server_seconds, server_micros, server_now = '', '', nil
-for index = 1, count_high * 64 + count_low - TWO_ZEROS do
+for index = 1, ask_count do
   -- One call reads all the digits, in a third of the time that decimal numbers would take.
   local algorithm, a1, a2, a3, a4, a5, a6, c1, c2, c3, c4, c5, c6, w1, w2, w3, w4, w5, w6, w7, w8 =
     byte(program, position, position + ASK_LENGTH - 1)
@@ -18,7 +19,7 @@ for index = 1, count_high * 64 + count_low - TWO_ZEROS do
     capacity = ((((a1 * 64 + a2) * 64 + a3) * 64 + a4) * 64 + a5) * 64 + a6 - SIX_ZEROS,
     cost = ((((c1 * 64 + c2) * 64 + c3) * 64 + c4) * 64 + c5) * 64 + c6 - SIX_ZEROS,
     window = ((((((w1 * 64 + w2) * 64 + w3) * 64 + w4) * 64 + w5) * 64 + w6) * 64 + w7) * 64 + w8 - EIGHT_ZEROS,
-    rewrites = #keys > 1 and {},
+    rewrites = #keys > ask_count and {},
     -- A table that grows is copied, so the fields that are set below start as `false`.
     now = false, step = false,
     --#if windows

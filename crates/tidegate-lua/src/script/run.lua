@@ -4,7 +4,7 @@
 local CLOCK_TOLERANCE = 60 * SECOND
 
 local CHARGE, RESET, SETTLE, TEST = 99, 114, 115, 116 -- c, r, s, t
-local LAST_OF_CALL, MORE_USES, ONLY_USE = 49, 48, 50 -- 1, 0, 2
+local LAST_OF_CALL, MORE_USES, ONE_CALL = 49, 48, 50 -- 1, 0, 2
 
 -- Each key's value as it was read, which becomes its field in the reply.
 -- `unpack` is a call that a lone key can do without.
@@ -21,7 +21,8 @@ local spare_log
 
 -- The state of the key in hand. `spent_at` is nil for a value that is not ours. `changed_by` is the
 -- last ask that changed the state. The stored key lives at least to `expires_at`, if it exists.
-local in_hand, spent_at, first, second, blocked_until, changed_by, expires_at
+-- `moved_from` is the stored end of a bucket whose charge will only move that end.
+local in_hand, spent_at, first, second, blocked_until, changed_by, expires_at, moved_from
 -- The states of other keys that later items will use.
 local set_aside
 local admitted, met_foreign, last_life, last_life_text = true, false, nil, nil
@@ -32,13 +33,13 @@ for position = position, #program, 7 do
   -- What is to be written, and the key's new life in milliseconds unless it keeps its expiry.
   local value, text, life, is_new, appends = values[key], nil, nil, nil, nil
 
-  -- Many keys of a run are alike. For keys that one item alone uses, an ask keeps what it wrote:
+  -- Many keys of a run are alike. For keys that one call alone uses, an ask keeps what it wrote:
   -- `rewrites` maps a stored value to the new one, and `moves` does so for all but a bucket's end.
-  local rewrites, move = use == ONLY_USE and ask.rewrites, nil
+  local rewrites, move = use == ONE_CALL and admitted and not met_foreign and ask.rewrites, nil
   if rewrites then
     -- Absent keys are all alike. So are windows with equal counts, since they share their edges.
     text = rewrites[value]
-    if text and not value then values[key], life, is_new = '', ask.new_life, true end
+    if text and not value and op ~= TEST then values[key], life, is_new = '', ask.new_life, true end
     --#if buckets
     -- Buckets that differ only in their ends move alike, unless one is empty, full or due a new expiry.
     move = value and ask.moves and ask.moves[sub(value, TIME_DIGITS + 1)]
@@ -53,21 +54,19 @@ for position = position, #program, 7 do
   end
 
   if text then
-    answered = answered + 1
+    if op == TEST then text = nil else answered = answered + 1 end
   else
     local step, cost, now, is_log = ask.step, ask.cost, ask.now, ask.is_log
-    -- The stored end of a bucket whose charge will only move that end.
-    local moved_from
 
     -- Take up the item's key.
     if key ~= in_hand then
       if in_hand then
         set_aside = set_aside or {}
-        set_aside[in_hand] = { spent_at, first, second, blocked_until, changed_by, expires_at }
+        set_aside[in_hand] = { spent_at, first, second, blocked_until, changed_by, expires_at, moved_from }
       end
-      in_hand, changed_by = key, false
+      in_hand, changed_by, moved_from = key, false, false
       if set_aside and set_aside[key] then
-        spent_at, first, second, blocked_until, changed_by, expires_at = unpack(set_aside[key], 1, 6)
+        spent_at, first, second, blocked_until, changed_by, expires_at, moved_from = unpack(set_aside[key], 1, 7)
       else
         -- The value was written at `written_at` or later, and its key expires on a multiple of `grid`.
         local written_at, grid = 0, SECOND
@@ -116,7 +115,7 @@ for position = position, #program, 7 do
           -- writes that, or a client that peeks until it has room would never see its wait shorten.
           if written_at - now > CLOCK_TOLERANCE and not ask.has_supplied_time then
             local shift = written_at - now
-            rewrites = false
+            rewrites, moved_from = false, false
             if ask.carry_over then shift = shift - shift % ask.window end
             blocked_until, changed_by = math.max(0, blocked_until - shift), shift > 0 and ask
             if is_log then
@@ -187,7 +186,7 @@ for position = position, #program, 7 do
     end
 
     -- After the key's last item, work out what to write.
-    if use ~= MORE_USES then
+    if use ~= MORE_USES and op ~= TEST then
       in_hand = nil
       if changed_by then
         local now, grid, last_needed = changed_by.now, SECOND, spent_at
