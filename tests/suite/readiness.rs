@@ -1,6 +1,6 @@
 //! The layer keeps Tower's contract for `poll_ready`.
 
-use std::{convert::Infallible, pin::pin, task::Poll};
+use std::{convert::Infallible, future::ready, pin::pin, task::Poll};
 
 use futures_util::poll;
 use http::{Request, Response};
@@ -22,7 +22,8 @@ fn empty() -> Request<String> {
 async fn a_concurrency_limit_inside_the_layer_keeps_its_permits_straight(site: Site) {
     let rule = || Rule::new(2, "1m");
     for rule in [rule(), rule().plan_async(|_| async { None })] {
-        let inner = service_fn(async |_: Request<String>| Ok::<_, Infallible>(Response::new(())));
+        // Not an async closure, on which rustc 1.95 crashes in incremental builds.
+        let inner = service_fn(|_: Request<String>| ready(Ok::<_, Infallible>(Response::new(()))));
         let layer = RateLimitLayer::new(site.limiter(api(rule)));
         let mut service = layer.layer(ConcurrencyLimit::new(inner, 1));
         for status in [200, 200, 429, 429] {
