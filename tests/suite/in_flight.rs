@@ -34,6 +34,7 @@ on_each_store!(
     a_reload_keeps_the_permits_that_are_held,
     a_shadow_counts_and_never_refuses,
     the_status_route_shows_the_free_permits,
+    the_status_route_does_not_count_its_own_permit,
     calls_that_could_not_hold_a_permit_say_so,
 );
 
@@ -255,6 +256,17 @@ async fn the_status_route_shows_the_free_permits(site: Site) {
         assert_eq!(status["retryAfter"].as_u64(), retry_after);
         open_responses.push(open(&app, request("POST /")).await);
     }
+}
+
+async fn the_status_route_does_not_count_its_own_permit(site: Site) {
+    let layer = RateLimitLayer::new(site.limiter(api(Rule::in_flight(2))));
+    let app = Router::new()
+        .route("/", post(two_chunks))
+        .route("/status", layer.status_route(["api"]).unwrap())
+        .layer(layer);
+    let _open_response = open(&app, request("POST /")).await;
+    let status = send(&app, request("/status?rule=api")).await.json();
+    assert_eq!((status["allowed"].as_bool(), status["remaining"].as_u64()), (Some(true), Some(1)));
 }
 
 async fn calls_that_could_not_hold_a_permit_say_so(site: Site) {

@@ -13,7 +13,7 @@ use http::{
     request::Parts,
 };
 use serde_json::json;
-use tidegate_core::{ConfigError, Op};
+use tidegate_core::{ConfigError, Op, Usage};
 
 use super::{
     context::{Context, LayerConfig},
@@ -23,7 +23,11 @@ use super::{
     layer::RateLimitLayer,
     rules::{Cost, HttpRules},
 };
-use crate::limiter::{Decision, Error, Limiter, Origin, Snapshot};
+use crate::{
+    demand::Demand,
+    limiter::{Decision, Error, Limiter, Origin, Snapshot},
+    standing::Standing,
+};
 
 impl RateLimitLayer {
     /// A route that answers `GET …?rule=NAME` with the caller's own [`Decision`] as JSON, under
@@ -136,5 +140,23 @@ async fn standing(
     }
     draft.add_at_cost(rule, if let Cost::Fixed(cost) = http.cost { cost } else { 1 }, None)?;
     draft.complete().await?;
-    context.admission.check(Op::Peek, &Origin::DIRECT).await
+    let key = &context.admission.demands[0].key;
+    let holds_permits = |it: &Demand| it.rule == rule && it.key == *key && it.takes_permits();
+    let own = context.same_limiter().find_map(|outer| outer.find_charge(holds_permits));
+    let mut decision = context.admission.check(Op::Peek, &Origin::DIRECT).await?;
+    if let Some(own) = own {
+        leave_out_permits(&mut decision.standing, own.standing.cost);
+    }
+    Ok(decision)
+}
+
+/// The asking request's own permits cannot go back before its answer, but will be free after it.
+fn leave_out_permits(standing: &mut Standing, permits: u32) {
+    let cap = standing.limit();
+    let held = match &mut standing.reading.usage {
+        Usage::Counter(counter) => &mut counter.first,
+        Usage::Log(leases) => &mut leases.used,
+    };
+    *held = held.saturating_sub(permits);
+    standing.reading.ok |= standing.cost <= cap.saturating_sub(*held);
 }
