@@ -4,7 +4,7 @@ use axum::{
     Router,
     routing::{get, post},
 };
-use tidegate::{RateLimitLayer, Rule, Rules};
+use tidegate::{KeyBy, RateLimitLayer, Rule, Rules};
 
 use crate::support::{CLIENT, Site, api, behind, request, send, statuses};
 
@@ -54,6 +54,10 @@ async fn no_spelling_gets_past_a_rule() {
         "/api%2Flogin",
         "/api/x/../login",
         "/x/%2e%2E/api/login",
+        "/api//../login",
+        "/api/x%2Fy/../login",
+        r"/api\login",
+        r"/x\..\api%2Flogin",
         "http://example.com/api/login",
     ];
     assert_applies(on("/api/login"), &spellings, &["/api/log/in"]).await;
@@ -75,6 +79,39 @@ async fn no_spelling_gets_past_a_rule() {
     );
 }
 
+/// A gateway hands the path to an HTTP client, whose URL parser has rules of its own.
+#[tokio::test]
+async fn no_spelling_that_a_url_parser_tidies_gets_past_a_rule() {
+    let limited = Site::default().app(api(on("/a/b")));
+    let exempting = Site::default().app(api(Rule::new(100_000, "1m").exempt_route("/b/*")));
+    let pieces = ["/a", "/b", "/", "/.", "/..", "/%2e%2E", "/a%2Fb", r"\b", r"\.."];
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..5_000 {
+        let mut path = String::from(pieces[random.usize(..2)]);
+        (0..random.usize(..6)).for_each(|_| path.push_str(pieces[random.usize(..pieces.len())]));
+        let url = reqwest::Url::parse(&format!("http://localhost{path}")).unwrap();
+        if url.path() == "/a/b" {
+            for app in [&limited, &exempting] {
+                assert_ne!(
+                    send(app, request(&path)).await.header("x-ratelimit-limit"),
+                    "",
+                    "{path}"
+                );
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_path_that_servers_read_in_two_ways_spends_neither_tenants_quota() {
+    let rule = on("/t/{tenant}/*").key(KeyBy::path("tenant").required());
+    let lines = ["/t/a/x", "/t/a/x/../y", "/t/a//../../t/../b", r"/t/a/..\b", r"/t/a\1/x"];
+    assert_eq!(
+        statuses(&Site::default().app(api(rule)), lines.map(request)).await,
+        [200, 200, 400, 400, 400]
+    );
+}
+
 #[tokio::test]
 async fn only_the_exact_spelling_is_exempt() {
     let rule = Rule::new(100, "1m").exempt_route("GET /health").exempt_route("/static/*");
@@ -86,6 +123,7 @@ async fn only_the_exact_spelling_is_exempt() {
         "/x/../health",
         "/static/../a",
         "/static/%2e%2e%2fa",
+        r"/static/..\a",
     ];
     assert_applies(
         rule,

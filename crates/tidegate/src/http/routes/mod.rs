@@ -7,15 +7,12 @@
 mod path;
 mod pattern;
 
-use std::borrow::Cow;
-
 use foldhash::HashMap;
 use http::{Method, request::Parts};
 pub(super) use path::parameter;
-use path::{resolved, segments, whole_path};
+use path::{as_url, decoded, resolved, segments, whole_path};
 pub(crate) use pattern::Spelling;
 use pattern::{Parameter, Reach, Segment, parse_segment, split_method};
-use percent_encoding::percent_decode;
 use smallvec::SmallVec;
 use tidegate_core::ConfigError;
 
@@ -147,19 +144,25 @@ impl RouteTable {
         }
     }
 
-    fn search_path<'a>(&'a self, path: &[u8], mut report: impl FnMut(&'a Route)) {
-        let is_plain = !path.iter().any(|byte| matches!(byte, b'%' | b'.'));
-        let resolved = if is_plain { None } else { resolved(path) };
-        if self.spelling == Spelling::Exact && resolved.is_some() {
+    fn search_path<'a>(&'a self, path: &[u8], report: &mut impl FnMut(&'a Route)) {
+        if !path.iter().any(|byte| matches!(byte, b'%' | b'.' | b'\\')) {
+            return self.walk(segments(path), report);
+        }
+        let resolved = resolved(path);
+        let is_ambiguous = resolved.is_some() || path.contains(&b'\\');
+        if self.spelling == Spelling::Exact {
+            if !is_ambiguous {
+                self.walk(segments(path), report);
+            }
             return;
         }
-        if is_plain || self.spelling == Spelling::Exact {
-            self.walk(segments(path), &mut report);
-        } else {
-            self.walk(segments(path).map(|raw| Cow::from(percent_decode(raw))), &mut report);
-        }
+        self.walk(decoded(path), report);
         if let Some(resolved) = resolved {
-            self.walk(resolved.iter(), &mut report);
+            self.walk(resolved.iter(), report);
+        }
+        // The server behind a gateway reads the result in its own way. It has no URL form in turn.
+        if is_ambiguous && let Some(url) = as_url(path) {
+            self.search_path(&url, report);
         }
     }
 

@@ -20,6 +20,10 @@ pub(super) fn segments(path: &[u8]) -> impl Iterator<Item = &[u8]> {
     path.strip_prefix(b"/").unwrap_or(path).split(|&byte| byte == b'/')
 }
 
+pub(super) fn decoded(path: &[u8]) -> impl Iterator<Item = Cow<'_, [u8]>> {
+    segments(path).map(|raw| percent_decode(raw).into())
+}
+
 /// The path as a file server reads it, if decoding and `..` give it other segments.
 pub(super) fn resolved(path: &[u8]) -> Option<Vec<Vec<u8>>> {
     let decoded: Cow<'_, [u8]> = percent_decode(path).into();
@@ -38,6 +42,24 @@ pub(super) fn resolved(path: &[u8]) -> Option<Vec<Vec<u8>>> {
     Some(kept)
 }
 
+/// The path as a gateway's HTTP client sends it on, if it has `..` or a backslash. A URL parser
+/// takes a backslash for a slash, decodes no `%2F`, and lets `..` remove an empty segment.
+pub(super) fn as_url(path: &[u8]) -> Option<Vec<u8>> {
+    let is = |segment: &[u8], dots: &str| percent_decode(segment).eq(dots.bytes());
+    if !path.contains(&b'\\') && !segments(path).any(|segment| is(segment, "..")) {
+        return None;
+    }
+    let mut kept = Vec::new();
+    for segment in segments(path).flat_map(|segment| segment.split(|&byte| byte == b'\\')) {
+        if is(segment, "..") {
+            kept.pop();
+        } else if !is(segment, ".") {
+            kept.push(segment);
+        }
+    }
+    Some([b"/", &*kept.join(&b'/')].concat())
+}
+
 /// The decoded value that the request's path gives the parameter `name` of `pattern`. There is none
 /// if servers could read the path in ways that give different values, as with `/a/../b`.
 pub(crate) fn parameter(
@@ -47,15 +69,19 @@ pub(crate) fn parameter(
     spelling: Spelling,
 ) -> Option<Vec<u8>> {
     [whole_path(request), request.uri.path().as_bytes()].into_iter().find_map(|path| {
-        let decoded = segments(path).map(|raw| Cow::from(percent_decode(raw)));
         if spelling == Spelling::Exact {
-            return capture(pattern, name, decoded);
+            return capture(pattern, name, decoded(path));
         }
-        let tidied = capture(pattern, name, decoded.filter(|it| !matches!(&**it, b"" | b".")));
-        match (tidied, resolved(path).and_then(|path| capture(pattern, name, path.into_iter()))) {
-            (Some(tidied), Some(resolved)) => (tidied == resolved).then_some(tidied),
-            (tidied, resolved) => tidied.or(resolved),
-        }
+        let url = as_url(path);
+        let values = [path].into_iter().chain(url.as_deref()).flat_map(|path| {
+            let tidied = decoded(path).filter(|it| !matches!(&**it, b"" | b"."));
+            [
+                capture(pattern, name, tidied),
+                resolved(path).and_then(|path| capture(pattern, name, path.into_iter())),
+            ]
+        });
+        let mut values = values.flatten();
+        values.next().filter(|first| values.all(|other| other == *first))
     })
 }
 
