@@ -240,6 +240,16 @@ async fn an_empty_buckets_ietf_wait_is_until_its_next_token() {
 }
 
 #[tokio::test]
+async fn the_ietf_time_after_an_impossible_cost_is_until_the_reset() {
+    let rule = Rule::new(5, "1m").cost_with(|request| request.uri.path()[1..].parse().unwrap());
+    let app = Site::default().app(api(rule).headers([HeaderStyle::Ietf]));
+    for (spend, standing) in [("/3", r#""api";r=2;t=60"#), ("/2", r#""api";r=0;t=60"#)] {
+        send(&app, request(spend)).await;
+        assert_eq!(send(&app, request("/9")).await.header("ratelimit"), standing);
+    }
+}
+
+#[tokio::test]
 async fn both_ietf_lists_name_every_rule_that_applied_with_the_tightest_first() {
     for (style, left, until) in
         [(HeaderStyle::Ietf, "r", "t"), (HeaderStyle::IetfDraft12, "a", "w")]

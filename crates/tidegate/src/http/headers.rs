@@ -57,6 +57,8 @@ pub(super) fn write_lists(rules: &[(&str, Standing)], style: HeaderStyle, to: &m
         // This is the time until more quota, and `Retry-After` must not be earlier.
         let more_in = match outcome.is_allowed() && outcome.remaining() > 0 {
             true => reset_delay(&outcome),
+            // A cost that can never fit has no wait of its own.
+            false if standing.is_too_costly() => reset_delay(&outcome),
             false => whole_seconds(outcome.wait_micros()),
         };
         // Under a limit of 0 there never is more.
