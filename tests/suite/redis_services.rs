@@ -81,6 +81,27 @@ async fn a_server_that_cannot_take_a_charge_is_named_with_the_remedy() {
 
 #[tokio::test]
 #[ignore = "needs redis-server: run tests/run.sh"]
+async fn a_database_that_cannot_be_selected_is_named_with_the_remedy() {
+    let in_database =
+        |redis: &Redis, number| format!("{}/{number}", redis.url().trim_end_matches('/'));
+    assert_refused(&in_database(&Redis::start(), 99), "check the database's number").await;
+    let no_select = Redis::with_config("user default on nopass ~* +@all -select");
+    assert_refused(&in_database(&no_select, 2), "let the user run SELECT").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_stays_silent_at_the_start_is_named_with_the_remedy() {
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    for scheme in ["redis", "rediss", "redis+cluster"] {
+        let url = format!("{scheme}://{}", silent.local_addr().unwrap());
+        let error = RedisStore::connect(&url).await.unwrap_err();
+        assert_eq!(error.kind(), StoreErrorKind::Timeout);
+        assert!(error.to_string().contains("rediss:// only if it has TLS"), "{error}");
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server: run tests/run.sh"]
 async fn verified_checks_the_keys_under_the_stores_own_prefix() {
     let redis = Redis::with_config("user default on nopass ~shop:* +@all");
     let store = RedisStore::connect(&redis.url()).await.unwrap();

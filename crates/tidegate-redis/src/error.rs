@@ -63,6 +63,7 @@ pub(crate) fn is_from_replica(error: &RedisError) -> bool {
 
 pub(crate) fn describe(error: RedisError) -> StoreError {
     use StoreErrorKind::{Config, Denied, Timeout, Unavailable};
+    let text = error.to_string();
     let (kind, remedy) = match (code(&error), error.kind()) {
         (Some("NOAUTH" | "WRONGPASS"), _) | (_, ErrorKind::AuthenticationFailed) => {
             (Denied, "check the user and the password")
@@ -75,18 +76,29 @@ pub(crate) fn describe(error: RedisError) -> StoreError {
         (Some("OOM"), _) => (Unavailable, "the server is full; raise its maxmemory"),
         (Some("MISCONF"), _) => (Unavailable, "the server cannot save to disk; see its log"),
         (Some("NOREPLICAS"), _) => (Unavailable, "add a replica, or lower min-replicas-to-write"),
+        (Some("ERR"), _) if text.contains("refused to switch database") => {
+            (Unavailable, "check the database's number in the URL, and let the user run SELECT")
+        }
         (Some("ERR"), _) => (Unavailable, "the server must be able to run Lua scripts"),
         (Some(_), _) => (Unavailable, "the server cannot take calls now"),
         (_, ErrorKind::InvalidClientConfig) => (Config, "check the URL"),
         _ if error.is_timeout() => (Timeout, "the server is slow or out of reach"),
         _ => (Unavailable, "check that it runs, the host and port, and rediss:// if it needs TLS"),
     };
-    let text = error.to_string();
     // A server that does not know a command repeats its arguments, which may be the password.
     match text.split_once(", with args beginning with") {
         Some((text, _)) => StoreError::new(kind, format!("Redis: {text}; {remedy}")),
         None => StoreError::new(kind, format!("Redis: {text}; {remedy}")).caused_by(error),
     }
+}
+
+/// Adds the likely causes to a first call's time-out. A server without TLS never answers a handshake.
+pub(crate) fn explain_silence(error: StoreError) -> StoreError {
+    if error.kind() != StoreErrorKind::Timeout || cause(&error).is_some() {
+        return error;
+    }
+    let remedy = "check the host, the port and any firewall, and use rediss:// only if it has TLS";
+    StoreError::new(StoreErrorKind::Timeout, format!("Redis: {error}; {remedy}"))
 }
 
 /// The error of the `redis` crate that [`describe`] was given.

@@ -136,7 +136,7 @@ impl RedisStore {
         let mut probe = Call::probe(RandomState::new().hash_one(()), None, FIRST_CALL_DEADLINE);
         for op in [Op::Charge, Op::Reset] {
             probe.op = op;
-            in_time(probe.deadline, self.run(&probe)).await?;
+            in_time(probe.deadline, self.run(&probe)).await.map_err(error::explain_silence)?;
         }
         Ok(self)
     }
