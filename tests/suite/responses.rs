@@ -287,6 +287,20 @@ async fn both_ietf_lists_name_every_rule_that_applied_with_the_tightest_first() 
 }
 
 #[tokio::test]
+async fn an_upstreams_grpc_refusal_keeps_its_headers() {
+    let relay = async |axum::extract::Path(code): axum::extract::Path<String>| {
+        let headers = [("content-type", "application/grpc"), ("x-ratelimit-remaining", "0")];
+        (headers, [("grpc-status", code)])
+    };
+    let layer = RateLimitLayer::new(Site::default().limiter(api(Rule::fixed_window(100, "1m"))));
+    let app = Router::new().route("/{code}", get(relay)).layer(layer);
+    for (code, remaining) in [(0, "99"), (5, "98"), (7, "0"), (8, "0"), (14, "0")] {
+        let reply = send(&app, request(&format!("/{code}"))).await;
+        assert_eq!(reply.header("x-ratelimit-remaining"), remaining, "{code}");
+    }
+}
+
+#[tokio::test]
 async fn an_upstreams_refusal_keeps_its_headers() {
     let relay = async |axum::extract::Path(status): axum::extract::Path<u16>| {
         let headers = [("x-ratelimit-limit", "10"), ("x-ratelimit-remaining", "0")];

@@ -5,11 +5,12 @@ use std::hash::{BuildHasher, Hash, Hasher};
 use foldhash::quality::FixedState;
 use http::{
     HeaderMap, HeaderName, HeaderValue, Response, StatusCode,
-    header::{CACHE_CONTROL, RETRY_AFTER},
+    header::{CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER},
 };
 use tidegate_core::{Micros, Outcome};
 
 use super::{
+    caller::starts_with,
     header_values::{Recent, number, text},
     rules::HttpRules,
     style::{HeaderStyle, Style},
@@ -27,6 +28,11 @@ const REMAINING: HeaderName = HeaderName::from_static("ratelimit-remaining");
 const RESET: HeaderName = HeaderName::from_static("ratelimit-reset");
 const RATELIMIT: HeaderName = HeaderName::from_static("ratelimit");
 const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
+
+// gRPC's counterparts of 403, 429 and 503.
+const PERMISSION_DENIED: &[u8] = b"7";
+const RESOURCE_EXHAUSTED: &[u8] = b"8";
+const UNAVAILABLE: &[u8] = b"14";
 
 /// A map that is at its largest size already goes without the header, rather than panic.
 #[inline(always)]
@@ -104,13 +110,24 @@ fn reset_delay(outcome: &Outcome) -> u64 {
 #[inline]
 pub(super) fn is_another_refusal<B>(response: &Response<B>) -> bool {
     let headers = response.headers();
+    let has_numbers =
+        || [X_REMAINING, REMAINING, RATELIMIT].iter().any(|name| headers.contains_key(name));
     match response.status() {
+        StatusCode::OK => match grpc_status(headers) {
+            Some(RESOURCE_EXHAUSTED) => true,
+            Some(PERMISSION_DENIED | UNAVAILABLE) => has_numbers(),
+            _ => false,
+        },
         StatusCode::TOO_MANY_REQUESTS => true,
-        StatusCode::FORBIDDEN | StatusCode::SERVICE_UNAVAILABLE => {
-            [X_REMAINING, REMAINING, RATELIMIT].iter().any(|name| headers.contains_key(name))
-        }
+        StatusCode::FORBIDDEN | StatusCode::SERVICE_UNAVAILABLE => has_numbers(),
         _ => false,
     }
+}
+
+/// The status in the head of a gRPC response. A standard name is the quicker one to look up.
+fn grpc_status(headers: &HeaderMap) -> Option<&[u8]> {
+    headers.get(CONTENT_TYPE).filter(|it| starts_with(it, "application/grpc"))?;
+    Some(headers.get("grpc-status")?.as_bytes())
 }
 
 impl Decision {
