@@ -83,7 +83,10 @@ pub(crate) fn describe(error: RedisError) -> StoreError {
         (Some(_), _) => (Unavailable, "the server cannot take calls now"),
         (_, ErrorKind::InvalidClientConfig) => (Config, "check the URL"),
         _ if error.is_timeout() => (Timeout, "the server is slow or out of reach"),
-        _ => (Unavailable, "check that it runs, the host and port, and rediss:// if it needs TLS"),
+        _ => (
+            Unavailable,
+            "check that it runs and is below its maxclients, the host and port, and rediss:// if it needs TLS",
+        ),
     };
     // A server that does not know a command repeats its arguments, which may be the password.
     match text.split_once(", with args beginning with") {
