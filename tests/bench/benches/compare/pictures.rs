@@ -96,11 +96,11 @@ pub(crate) fn algorithms(path: &Path) -> Drawn {
 pub(crate) fn ratios(path: &Path, scores: &[Scored]) -> Drawn {
     const LONGEST: f64 = 6.0;
     let labels: Vec<_> = scores.iter().map(|score| score.label.clone()).collect();
-    let area = SVGBackend::new(path, (900, 90 + 20 * scores.len() as u32)).into_drawing_area();
+    let area = SVGBackend::new(path, (960, 90 + 20 * scores.len() as u32)).into_drawing_area();
     let mut chart = rows(
         &area,
         &labels,
-        450,
+        510,
         ("Times better than the peer. Marks are targets; bars stop at 6.", 0.0..LONGEST + 0.9),
     )?;
     for (row, score) in (0..).map(f64::from).zip(scores) {
