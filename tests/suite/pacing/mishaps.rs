@@ -103,6 +103,8 @@ async fn slow_answers_and_a_long_line_send_nothing_into_a_spent_limit() {
 
 #[tokio::test(start_paused = true)]
 async fn a_429_without_advice_slows_all_calls_and_is_the_response_of_those_that_were_sent() {
+    // The back-off takes its jitter from this thread's generator.
+    fastrand::seed(1);
     let clock = PausedClock::start();
     let (server, calls) = scripted(clock, vec![reply(429, ""); 1_000]);
     let statuses =
