@@ -78,6 +78,11 @@ impl Demand {
         self.standing().is_hopeless()
     }
 
+    /// Stands in for a reading of the counter: nothing is used, so it admits whatever can ever fit.
+    pub(crate) fn mark_unread(&mut self, now: Micros) {
+        self.reading = Reading { ok: !self.is_hopeless(), ..Reading::untouched(now) };
+    }
+
     /// The same demand on one counter alone.
     pub(crate) fn on_counter(&self, quota: Quota, cost: u32) -> Self {
         let ask = Ask { quota, cost, ..self.ask };

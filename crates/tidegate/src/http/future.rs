@@ -190,8 +190,13 @@ fn after_refunds<B>(
     refunded: &[Receipt],
     (mut response, permit, late): Answered<Response<B>>,
 ) -> Response<ResponseBody<B>> {
-    let guarded = context.ledger().guarded.clone();
-    add_headers(context, &context.rules().style, &guarded, refunded, &mut response);
+    add_headers(
+        context,
+        &context.rules().style,
+        &context.ledger().guarded,
+        refunded,
+        &mut response,
+    );
     response.map(|body| ResponseBody::passed(body, permit, late))
 }
 

@@ -83,8 +83,7 @@ fn is_ordinary(demand: &Demand) -> bool {
 async fn run_unusual(snapshot: &Snapshot, op: Op, demands: &mut [Demand]) -> Result<(), Failure> {
     let now = snapshot.backend.time.now();
     for demand in &mut *demands {
-        let is_refused = demand.is_hopeless();
-        demand.reading = Reading { ok: !is_refused, ..Reading::untouched(now) };
+        demand.mark_unread(now);
     }
     if demands.iter().any(|demand| demand.source == Source::Closed && !demand.admits()) {
         return Ok(());

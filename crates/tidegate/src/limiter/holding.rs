@@ -128,7 +128,7 @@ async fn refuse_as_full(
 ) -> Result<(), Failure> {
     let now = snapshot.backend.time.now();
     for demand in &mut *demands {
-        demand.reading = Reading { ok: !demand.is_hopeless(), ..Reading::untouched(now) };
+        demand.mark_unread(now);
     }
     if snapshot.backend.remote.is_none() && demands.len() > 1 {
         run(snapshot, Op::Peek, demands).await?;

@@ -150,8 +150,7 @@ impl<'a> Query<'a> {
     /// every [`Query`].
     pub async fn wait(self) -> Result<Admitted, Error> {
         let current = || {
-            let mut admission = Admission::new(self.limiter.load());
-            let override_ends_at = self.add_to(&mut admission)?;
+            let (admission, override_ends_at) = self.admission_and_override_end()?;
             Ok((admission.without_permits()?, override_ends_at))
         };
         admitted(waiting::wait(current, self.longest_wait).await?)
@@ -195,8 +194,12 @@ impl<'a> Query<'a> {
     }
 
     fn admission(&self) -> Result<Admission, Error> {
+        self.admission_and_override_end().map(|(admission, _)| admission)
+    }
+
+    fn admission_and_override_end(&self) -> Result<(Admission, Option<Micros>), Error> {
         let mut admission = Admission::new(self.limiter.load());
-        self.add_to(&mut admission).map(|_| admission)
+        self.add_to(&mut admission).map(|override_ends_at| (admission, override_ends_at))
     }
 
     /// Adds the demand, and returns the end of its override, if there is one.

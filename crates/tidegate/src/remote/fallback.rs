@@ -3,7 +3,7 @@
 //! A `local` counter starts from the store's last reading. The store never hears of what it then
 //! admits, so the counter goes on binding after the outage, for as long as it is the fuller one.
 
-use std::time::Duration;
+use std::{slice, time::Duration};
 
 use tidegate_core::{Ask, Micros, Op, Reading, StoreError, StoreErrorKind, Usage};
 use tidegate_memory::{ManualClock, TimeSource};
@@ -84,9 +84,8 @@ impl Fallback<'_> {
         if !demand.takes_permits() || demand.ask.shadow || !runtime::CAN_SPAWN {
             return None;
         }
-        let mut copy = [demand.clone()];
-        run_in_memory(&Op::Peek, self.rules, &mut copy, self.time).ok()?;
-        Some(copy[0].reading).filter(|reading| !reading.ok)
+        let peeked = self.run(Op::Peek, &[0], slice::from_ref(demand)).ok()?;
+        Some(peeked[0].reading).filter(|reading| !reading.ok)
     }
 
     /// Repeats here what the store has just done, on the counters that are left from an outage. If
