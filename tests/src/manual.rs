@@ -19,6 +19,8 @@ pages! {
     keys_and_proxies "docs/keys-and-proxies.md"
     observability "docs/observability.md"
     operating "docs/operating.md"
+    postgres "docs/postgres.md"
+    redis "docs/redis.md"
     responses "docs/responses.md"
     rules "docs/rules.md"
     serverless "docs/serverless.md"

@@ -121,7 +121,7 @@ async fn connect_names_what_stops_a_charge_and_never_the_password() {
     postgres.run("REVOKE CREATE ON SCHEMA public FROM PUBLIC; CREATE USER app PASSWORD 's3cret'");
     assert_refused(&app, StoreErrorKind::Denied, "permission denied for schema").await;
     // Those who migrate by hand use the manual's SQL.
-    let manual = std::fs::read_to_string(repository().join("docs/stores.md")).unwrap();
+    let manual = std::fs::read_to_string(repository().join("docs/postgres.md")).unwrap();
     postgres.run(manual.split("```sql").nth(1).unwrap().split("```").next().unwrap());
     PostgresStore::connect(&app).await.unwrap();
     postgres.run("REVOKE DELETE ON tidegate_counters FROM app");
