@@ -110,6 +110,7 @@ pub enum CheckError {
 pub struct StoreError {
     kind: StoreErrorKind,
     message: Arc<str>,
+    may_have_run: bool,
     source: Source,
 }
 
@@ -133,9 +134,27 @@ pub enum StoreErrorKind {
 }
 
 impl StoreError {
-    /// An error of the given kind.
+    /// An error of the given kind. Any kind but a timeout says that the call did not run.
     pub fn new(kind: StoreErrorKind, message: impl fmt::Display) -> Self {
-        Self { kind, message: message.to_string().into(), source: None }
+        let may_have_run = kind == StoreErrorKind::Timeout;
+        Self { kind, message: message.to_string().into(), may_have_run, source: None }
+    }
+
+    /// The same error, for a call that was sent and got no answer, as when a connection is lost.
+    #[must_use]
+    pub fn unanswered(self) -> Self {
+        Self { may_have_run: true, ..self }
+    }
+
+    /// The same error, for a call that certainly did not run, such as a timeout while connecting.
+    #[must_use]
+    pub fn unsent(self) -> Self {
+        Self { may_have_run: false, ..self }
+    }
+
+    /// Whether the store may have run the call. If not, the limiter can safely send it again.
+    pub fn may_have_run(&self) -> bool {
+        self.may_have_run
     }
 
     /// The same error, with `source` as its [`Error::source`]. It must not show a credential either.

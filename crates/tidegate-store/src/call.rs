@@ -8,6 +8,9 @@ use tidegate_core::{Ask, Digest, Key, Micros, Op, Quota, StoreError, StoreErrorK
 /// A supplied clock may stand still, so what is stored under it lasts at least this long in real time.
 pub const SUPPLIED_CLOCK_LIFE: Micros = 60_000_000;
 
+/// How long past a call's deadline the limiter still listens for its answer.
+pub const LATE_ANSWER_WAIT: Duration = Duration::from_secs(10);
+
 /// One operation on one or more counters.
 ///
 /// ```

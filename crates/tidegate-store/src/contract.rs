@@ -54,6 +54,12 @@ pub trait Store: Send + Sync + 'static {
         Duration::from_secs(1)
     }
 
+    /// Whether the counters of different keys may live on servers that fail apart. The limiter then
+    /// sends each key's items in a call of their own, so that one dead server affects no other's rules.
+    fn is_sharded(&self) -> bool {
+        false
+    }
+
     /// The tables behind a store that is this process's memory. Such a store answers at once, so
     /// the limiter charges its tables directly, with no future, deadline or breaker.
     fn as_memory(&self) -> Option<&MemoryStore> {
@@ -68,6 +74,10 @@ impl<S: Store + ?Sized> Store for Arc<S> {
 
     fn default_deadline(&self) -> Duration {
         (**self).default_deadline()
+    }
+
+    fn is_sharded(&self) -> bool {
+        (**self).is_sharded()
     }
 
     fn as_memory(&self) -> Option<&MemoryStore> {

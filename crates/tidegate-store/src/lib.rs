@@ -19,7 +19,7 @@ mod memory;
 mod split;
 pub mod tls;
 
-pub use call::{Call, Item, SUPPLIED_CLOCK_LIFE, no_answer};
+pub use call::{Call, Item, LATE_ANSWER_WAIT, SUPPLIED_CLOCK_LIFE, no_answer};
 pub use contract::Store;
 pub use split::run_split;
 pub use tidegate_memory::lock;
