@@ -107,6 +107,11 @@ fn a_quota_deserializes_as_a_rule_writes_it() {
     assert_eq!(read(loose).ok(), Quota::token_bucket(1_000, "1s").ok());
     let permits = json!({ "in_flight": 2, "lease": { "secs": 5, "nanos": 0 } });
     assert_eq!(read(permits).ok(), Quota::in_flight(2).unwrap().lease("5s").ok());
+    let monthly = toml::from_str::<Quota>("limit = 9\nperiod = 'month'\nanchor = 2026-01-31");
+    assert_eq!(
+        monthly.ok(),
+        Quota::calendar(9, tidegate::Period::Month).unwrap().anchor("2026-01-31").ok()
+    );
     for (value, field) in [
         (json!({ "limit": 1, "in_flight": 1 }), "`in_flight` takes its place"),
         (json!({ "limit": 0, "window": "1m" }), "limit"),

@@ -7,7 +7,6 @@ mod algorithm;
 mod ask;
 mod calendar;
 mod counter_name;
-mod deserialize;
 mod error;
 mod in_flight;
 mod key;
@@ -18,6 +17,8 @@ mod quota_fields;
 mod reading;
 mod record;
 mod time;
+#[doc(hidden)]
+pub mod value;
 
 pub use algorithm::{Algorithm, Counter, Hits, LogSummary};
 pub use ask::{Ask, Op};

@@ -2,7 +2,12 @@
 
 use std::time::Duration;
 
-use crate::{Algorithm, ConfigError, Period, Quota};
+use serde::{Deserialize, Deserializer, de::Error};
+
+use crate::{
+    Algorithm, ConfigError, IntoDuration, Period, Quota,
+    value::{Fields, deserialize_table, local_time, number, one_of, span, text},
+};
 
 /// The fields that were written, not yet checked. A span that did not parse holds the reason.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -21,6 +26,42 @@ pub struct QuotaFields {
 }
 
 impl QuotaFields {
+    /// The fields' names.
+    pub const NAMES: &[&str] = &[
+        "limit",
+        "window",
+        "algorithm",
+        "capacity",
+        "burst",
+        "period",
+        "time_zone",
+        "anchor",
+        "in_flight",
+        "lease",
+    ];
+
+    /// Takes these fields out of `fields`.
+    ///
+    /// # Errors
+    ///
+    /// A value has the wrong type.
+    pub fn take_from(fields: &mut Fields) -> Result<Self, ConfigError> {
+        let algorithms = Algorithm::ALL.map(|algorithm| (algorithm.name(), algorithm));
+        let periods = Period::ALL.map(|period| (period.name(), period));
+        Ok(Self {
+            limit: fields.take("limit", number)?,
+            window: fields.take("window", span)?.map(IntoDuration::into_duration),
+            algorithm: fields.take("algorithm", one_of(&algorithms))?,
+            capacity: fields.take("capacity", number)?,
+            burst: fields.take("burst", number)?,
+            period: fields.take("period", one_of(&periods))?,
+            time_zone: fields.take("time_zone", text)?,
+            anchor: fields.take("anchor", local_time)?,
+            in_flight: fields.take("in_flight", number)?,
+            lease: fields.take("lease", span)?.map(IntoDuration::into_duration),
+        })
+    }
+
     /// The quota that the fields describe.
     ///
     /// # Errors
@@ -67,5 +108,14 @@ impl QuotaFields {
             Some((name, _)) => Err(ConfigError::new(name, format!("`{field}` takes its place"))),
             None => Ok(()),
         }
+    }
+}
+
+/// Reads the fields that a rule has for its quota, such as `{ limit = 100, window = "1m" }`.
+impl<'de> Deserialize<'de> for Quota {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let fields = Fields::new(deserialize_table(deserializer)?, QuotaFields::NAMES);
+        let quota = fields.and_then(|mut fields| QuotaFields::take_from(&mut fields)?.quota());
+        quota.map_err(D::Error::custom)
     }
 }

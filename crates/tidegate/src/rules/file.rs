@@ -2,7 +2,10 @@
 
 use std::{net::IpAddr, time::Duration};
 
-use tidegate_core::{Algorithm, ConfigError, IntoDuration, Key, Period, QuotaFields, ToKey};
+use tidegate_core::{
+    ConfigError, IntoDuration, Key, QuotaFields, ToKey,
+    value::{Fields, Read, expected, flag, number, one_of, span, table, text},
+};
 use tidegate_memory::WhenFull;
 use toml::{Table, Value};
 
@@ -11,10 +14,7 @@ use super::{
     rule::{Rule, Target},
     terms::Terms,
     validate::{in_override, in_plan},
-    value::{
-        Fields, Read, at_least_one, expected, flag, instant, list, local_time, number, one_of,
-        span, table, text,
-    },
+    value::{at_least_one, instant, list},
 };
 use crate::{
     http::{BodyStyle, HeaderStyle, Identity, KeyBy, parse_range},
@@ -23,18 +23,6 @@ use crate::{
 
 const HTTP_FIELDS: &[&str] =
     &["trusted_proxies", "client_ip_header", "ipv6_prefix", "headers", "body"];
-const TERMS_FIELDS: &[&str] = &[
-    "limit",
-    "window",
-    "algorithm",
-    "capacity",
-    "burst",
-    "period",
-    "time_zone",
-    "anchor",
-    "in_flight",
-    "lease",
-];
 const OVERRIDE_FIELDS: &[&str] = &["key", "address", "until"];
 const RULE_FIELDS: &[&str] = &[
     "enabled",
@@ -90,8 +78,8 @@ pub(super) fn parse(text: &str) -> Result<Table, ConfigError> {
 /// key, and where the syntax is broken, quotes do not tell which.
 fn masked(excerpt: &str) -> String {
     let is_punctuation = |c: char| " \t=,.[]{}\"'#".contains(c);
-    let names =
-        [&["http", "rules"], HTTP_FIELDS, TERMS_FIELDS, OVERRIDE_FIELDS, RULE_FIELDS].concat();
+    let names = [&["http", "rules"], HTTP_FIELDS, QuotaFields::NAMES, OVERRIDE_FIELDS, RULE_FIELDS]
+        .concat();
     let pieces = excerpt.split_inclusive(is_punctuation).flat_map(|piece| {
         let (word, punctuation) = piece.split_at(piece.find(is_punctuation).unwrap_or(piece.len()));
         [if word.is_empty() || names.contains(&word) { word } else { "…" }, punctuation]
@@ -137,7 +125,7 @@ fn read_http(http: Table) -> Result<HttpSettings, ConfigError> {
 }
 
 fn read_rule(fields: Table) -> Result<Rule, ConfigError> {
-    let mut fields = Fields::new(fields, &[TERMS_FIELDS, RULE_FIELDS].concat())?;
+    let mut fields = Fields::new(fields, &[QuotaFields::NAMES, RULE_FIELDS].concat())?;
     let on_store_error = [
         ("local", OnStoreError::Local),
         ("allow", OnStoreError::Allow),
@@ -162,7 +150,7 @@ fn read_rule(fields: Table) -> Result<Rule, ConfigError> {
     };
     for (name, plan) in fields.take("plans", table)?.unwrap_or_default() {
         let plan = table(plan).map_err(|reason| ConfigError::new("plan", reason));
-        let terms = plan.and_then(|plan| read_terms(&mut Fields::new(plan, TERMS_FIELDS)?));
+        let terms = plan.and_then(|plan| read_terms(&mut Fields::new(plan, QuotaFields::NAMES)?));
         rule = rule.named_plan(&name, terms.map_err(|error| in_plan(&name, error))?);
     }
     let address_parts = rule.key.as_ref().unwrap_or(&KeyBy::ip()).address_parts();
@@ -181,26 +169,12 @@ fn read_rule(fields: Table) -> Result<Rule, ConfigError> {
 }
 
 fn read_terms(fields: &mut Fields) -> Result<Terms, ConfigError> {
-    let algorithms = Algorithm::ALL.map(|algorithm| (algorithm.name(), algorithm));
-    let fields = QuotaFields {
-        limit: fields.take("limit", number)?,
-        window: fields.take("window", span)?.map(IntoDuration::into_duration),
-        algorithm: fields.take("algorithm", one_of(&algorithms))?,
-        capacity: fields.take("capacity", number)?,
-        burst: fields.take("burst", number)?,
-        period: fields
-            .take("period", one_of(&Period::ALL.map(|period| (period.name(), period))))?,
-        time_zone: fields.take("time_zone", text)?,
-        anchor: fields.take("anchor", local_time)?,
-        in_flight: fields.take("in_flight", number)?,
-        lease: fields.take("lease", span)?.map(IntoDuration::into_duration),
-    };
-    Ok(Terms { fields, until: None })
+    Ok(Terms { fields: QuotaFields::take_from(fields)?, until: None })
 }
 
 /// The error quotes nothing of an entry of the wrong shape, in which a key may stand anywhere.
 fn override_fields(entry: Value) -> Result<Fields, ConfigError> {
-    let known = [OVERRIDE_FIELDS, TERMS_FIELDS].concat();
+    let known = [OVERRIDE_FIELDS, QuotaFields::NAMES].concat();
     let found = match entry {
         Value::Table(entry) => match Fields::new(entry, &known) {
             Ok(fields) => return Ok(fields),

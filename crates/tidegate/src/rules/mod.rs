@@ -20,7 +20,7 @@ pub use builder::RulesBuilder;
 pub use reload::Changes;
 pub use rule::Rule;
 pub use terms::Terms;
-use tidegate_core::ConfigError;
+use tidegate_core::{ConfigError, value::deserialize_table};
 
 use crate::{
     http::HttpRules,
@@ -129,7 +129,7 @@ impl From<Rules> for Limiter {
 
 impl<'de> serde::Deserialize<'de> for Rules {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let table = value::deserialize_table(deserializer)?;
+        let table = deserialize_table(deserializer)?;
         file::read(table).and_then(RulesBuilder::build).map_err(serde::de::Error::custom)
     }
 }
