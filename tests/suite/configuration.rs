@@ -121,3 +121,22 @@ fn a_quota_deserializes_as_a_rule_writes_it() {
         assert!(read(value).unwrap_err().contains(field), "{field}");
     }
 }
+
+#[test]
+fn a_span_that_overflows_is_an_error_wherever_it_is_read() {
+    for span in ["18446744073709551615s 1000ms", "30500568904943w 25215s 500ms 500ms"] {
+        assert_eq!(Quota::new(1, span).unwrap_err().field(), "window");
+        for (fields, field) in [
+            ("limit = 1\nwindow = 'SPAN'", "window"),
+            ("limit = 1\nwindow = '1m'\nblock_for = 'SPAN'", "block_for"),
+            ("in_flight = 1\nlease = 'SPAN'", "lease"),
+            ("in_flight = 1\nqueue = { length = 1, wait = 'SPAN' }", "queue"),
+        ] {
+            crate::support::assert_bad_field(
+                &fields.replace("SPAN", span),
+                field,
+                "not a duration",
+            );
+        }
+    }
+}

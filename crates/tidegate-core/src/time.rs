@@ -58,9 +58,17 @@ impl IntoDuration for &str {
                 ));
             }
         }
-        humantime::parse_duration(&self.trim().to_lowercase())
-            .map_err(|_| format!("{self:?} is not a duration; {ACCEPTED}"))
+        sum_of_terms(&self.trim().to_lowercase())
+            .ok_or_else(|| format!("{self:?} is not a duration; {ACCEPTED}"))
     }
+}
+
+/// Adds the terms of "1h 30m" here, since `humantime` panics where its own sum overflows.
+fn sum_of_terms(text: &str) -> Option<Duration> {
+    let is_same_term = |a: &u8, b: &u8| !a.is_ascii_alphabetic() || b.is_ascii_alphabetic();
+    let terms = text.as_bytes().chunk_by(is_same_term);
+    let spans = terms.map(|term| humantime::parse_duration(str::from_utf8(term).ok()?).ok());
+    spans.reduce(|sum, span| sum?.checked_add(span?))?
 }
 
 impl IntoDuration for &String {
