@@ -1,11 +1,11 @@
 //! Direct calls and guards get what the layer gets.
 
-use std::{error::Error as _, sync::Arc};
+use std::sync::Arc;
 
 use axum::{Router, routing::get};
 use tidegate::{
-    ConfigError, Error, ErrorKind, GlobalLimiter, Guard, KeyedLimiter, Limiter, MemoryStore,
-    OnStoreError, Quota, RateLimitLayer, Receipts, Rule, Rules, RulesBuilder, WhenFull,
+    Error, ErrorKind, GlobalLimiter, Guard, KeyedLimiter, Limiter, MemoryStore, OnStoreError,
+    Quota, RateLimitLayer, Receipts, Rule, Rules, RulesBuilder, WhenFull,
     store::{StoreError, StoreErrorKind},
 };
 
@@ -170,16 +170,29 @@ async fn only_a_refusal_that_could_go_unnoticed_is_a_warning() -> Result<(), Err
 }
 
 #[tokio::test(start_paused = true)]
-async fn errors_chain_their_source() {
-    let unread = Error::from(Rules::from_file("no-such-file.toml").unwrap_err());
-    let config = unread.source().unwrap().downcast_ref::<ConfigError>().unwrap();
-    let io = config.source().unwrap().downcast_ref::<std::io::Error>().unwrap();
-    assert_eq!(io.kind(), std::io::ErrorKind::NotFound);
-
+async fn an_error_printed_with_its_chain_gives_the_cause_once() {
     let (limiter, store, _) =
         FlakyStore::behind(api(Rule::new(1, "1m").on_store_error(OnStoreError::Deny)));
     store.set(Health::Failing(StoreErrorKind::Denied));
     let failed = limiter.check("api", "key").await.unwrap_err();
-    let source = failed.source().unwrap().downcast_ref::<StoreError>().unwrap();
-    assert_eq!(source.kind(), StoreErrorKind::Denied);
+    assert_eq!(failed.store_error().unwrap().kind(), StoreErrorKind::Denied);
+
+    let broken = |message| {
+        StoreError::new(StoreErrorKind::Unavailable, message)
+            .caused_by(std::io::Error::other("eof"))
+    };
+    let bad_plan = "[rules.api]\nlimit = 1\nwindow = '1m'\nplans = { pro = { limt = 5 } }";
+    for (error, cause) in [
+        (failed, "out of order"),
+        (Rules::from_file("no-such-file.toml").unwrap_err().into(), "os error 2"),
+        (Rules::from_toml(bad_plan).unwrap_err().into(), "unknown field"),
+        (limiter.check_n("api", "key", 2).await.unwrap_err(), "never fit"),
+        (Error::from(broken("no reply: eof")), "eof"),
+        (Error::from(broken("no reply")), "eof"),
+    ] {
+        let chain =
+            std::iter::successors(Some(&error as &dyn std::error::Error), |it| (*it).source());
+        let printed = String::from_iter(chain.map(|it| format!("{it}\n")));
+        assert_eq!(printed.matches(cause).count(), 1, "{printed}");
+    }
 }

@@ -1,9 +1,6 @@
 //! `RedisStore` on servers that are set up as managed services and proxies are.
 
-use std::{
-    error::Error,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use tidegate::{
@@ -75,7 +72,7 @@ async fn a_server_that_cannot_take_a_charge_is_named_with_the_remedy() {
     }
 
     let error = RedisStore::from_pool(pool(&replica.url())).verified().await.unwrap_err();
-    let cause = error.source().and_then(|source| source.downcast_ref::<redis::RedisError>());
+    let cause = error.cause_as::<redis::RedisError>();
     assert!(cause.unwrap().code().is_some(), "{error}");
 }
 

@@ -4,6 +4,11 @@ use std::{error::Error, fmt, sync::Arc, time::Duration};
 
 type Source = Option<Arc<dyn Error + Send + Sync>>;
 
+/// `source`, unless `message` quotes it already: a printed chain would then say it twice.
+fn unquoted<'a>(source: &'a Source, message: &str) -> Option<&'a (dyn Error + 'static)> {
+    Some(source.as_deref().filter(|source| !message.contains(&source.to_string()))?)
+}
+
 /// A rule, quota or setting that cannot be used. The message names the rule, the field and what
 /// is accepted.
 #[derive(Clone, Debug)]
@@ -31,7 +36,7 @@ impl ConfigError {
         Self { rule: Some(shortened(rule, 40)), ..self }
     }
 
-    /// The same error, with `source` as its [`Error::source`].
+    /// The same error, with `source` as its [`Error::source`], unless the reason quotes it.
     #[must_use]
     pub fn caused_by(self, source: impl Error + Send + Sync + 'static) -> Self {
         Self { source: Some(Arc::new(source)), ..self }
@@ -69,7 +74,7 @@ impl fmt::Display for ConfigError {
 
 impl Error for ConfigError {
     fn source(&self) -> Option<&(dyn Error + 'static)> {
-        Some(self.source.as_deref()?)
+        unquoted(&self.source, &self.reason)
     }
 }
 
@@ -157,10 +162,16 @@ impl StoreError {
         self.may_have_run
     }
 
-    /// The same error, with `source` as its [`Error::source`]. It must not show a credential either.
+    /// The same error, with `source` as its [`Error::source`], unless the message quotes it. It must
+    /// not show a credential either.
     #[must_use]
     pub fn caused_by(self, source: impl Error + Send + Sync + 'static) -> Self {
         Self { source: Some(Arc::new(source)), ..self }
+    }
+
+    /// The client library's own error, if it is of type `E`.
+    pub fn cause_as<E: Error + 'static>(&self) -> Option<&E> {
+        self.source.as_deref()?.downcast_ref()
     }
 
     /// What kind of failure this is.
@@ -177,6 +188,6 @@ impl fmt::Display for StoreError {
 
 impl Error for StoreError {
     fn source(&self) -> Option<&(dyn Error + 'static)> {
-        Some(self.source.as_deref()?)
+        unquoted(&self.source, &self.message)
     }
 }

@@ -1,7 +1,5 @@
 //! Redis's errors in the store's terms, each with its remedy.
 
-use std::error::Error;
-
 use redis::{ErrorKind, RedisError};
 use tidegate_core::{StoreError, StoreErrorKind};
 
@@ -106,7 +104,7 @@ pub(crate) fn explain_silence(error: StoreError) -> StoreError {
 
 /// The error of the `redis` crate that [`describe`] was given.
 pub(crate) fn cause(error: &StoreError) -> Option<&RedisError> {
-    error.source()?.downcast_ref()
+    error.cause_as()
 }
 
 /// Redis has one code for a denied key and a denied command.

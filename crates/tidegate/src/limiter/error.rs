@@ -152,7 +152,8 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        self.0.cause.source()
+        // The message has the cause already, so the chain goes on from below it.
+        self.0.cause.source()?.source()
     }
 }
 

@@ -57,9 +57,7 @@ pub(super) fn check_size(bytes: usize) -> Result<(), ConfigError> {
 
 pub(super) fn parse(text: &str) -> Result<Table, ConfigError> {
     check_size(text.len())?;
-    text.parse().map_err(|mut error: toml::de::Error| {
-        // With its input, the error would show the whole line, however long.
-        error.set_input(None);
+    text.parse().map_err(|error: toml::de::Error| {
         let at = error.span().map_or(0, |span| span.start);
         let (before, after) = text.split_at(text.floor_char_boundary(at));
         let line = before.matches('\n').count() + 1;
@@ -70,7 +68,7 @@ pub(super) fn parse(text: &str) -> Result<Table, ConfigError> {
         let excerpt = masked(&String::from_iter(excerpt));
         let reason =
             format!("line {line}, column {}: {}, at {excerpt:?}", column + 1, error.message());
-        ConfigError::new("rules file", reason).caused_by(error)
+        ConfigError::new("rules file", reason)
     })
 }
 

@@ -82,7 +82,6 @@ impl Rules {
         let path = path.as_ref();
         let unreadable = |error: io::Error| {
             ConfigError::new("rules file", format!("cannot read {}: {error}", path.display()))
-                .caused_by(error)
         };
         let mut bytes = Vec::new();
         let mut start = File::open(path).map_err(unreadable)?.take(file::MAX_BYTES as u64 + 1);

@@ -165,12 +165,12 @@ fn limits(rule: &Rule, ipv6_prefix: u8) -> Result<Limits, ConfigError> {
 }
 
 pub(super) fn in_plan(name: &str, error: ConfigError) -> ConfigError {
-    ConfigError::new("plans", format!("{name:?}: {error}")).caused_by(error)
+    ConfigError::new("plans", format!("{name:?}: {error}"))
 }
 
 /// An override is named by its place, since its key may be a secret.
 pub(super) fn in_override(place: usize, error: ConfigError) -> ConfigError {
-    ConfigError::new("overrides", format!("entry {}: {error}", place + 1)).caused_by(error)
+    ConfigError::new("overrides", format!("entry {}: {error}", place + 1))
 }
 
 fn statuses(text: &str) -> Result<RangeInclusive<u16>, ConfigError> {
