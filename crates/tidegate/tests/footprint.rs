@@ -42,3 +42,16 @@ fn memory_stays_flat_through_reloads() {
     let (settled, later) = (reloads(0..400).bytes_current, reloads(400..1_600).bytes_current);
     assert!(later < settled / 4, "{settled} bytes, then {later} more");
 }
+
+#[test]
+fn a_dense_rules_file_is_an_error_within_a_gibibyte() {
+    for item in ["{a=1},", "{a.a.a.a=1},", "[[]],", "1,"] {
+        // The second size is close to the most that is parsed at all.
+        let items = [(15 << 20) / item.len(), (850 << 20) / if item == "1," { 208 } else { 6_000 }];
+        for count in items {
+            let file = format!("x = [{}]", item.repeat(count));
+            let heap = allocation_counter::measure(|| drop(Rules::from_toml(&file).unwrap_err()));
+            assert!(heap.bytes_max < 1 << 30, "{count} of {item} {heap:?}");
+        }
+    }
+}

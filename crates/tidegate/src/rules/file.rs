@@ -8,6 +8,7 @@ use tidegate_core::{
 };
 use tidegate_memory::WhenFull;
 use toml::{Table, Value};
+use toml_parser::{Source, lexer::{Token, TokenKind}};
 
 use super::{
     builder::{HttpSettings, RulesBuilder},
@@ -55,8 +56,23 @@ pub(super) fn check_size(bytes: usize) -> Result<(), ConfigError> {
     Ok(())
 }
 
+/// Fails if `text` would take the parser over a gibibyte. A table of a few bytes takes a kilobyte.
+fn check_density(text: &str) -> Result<(), ConfigError> {
+    let bytes_to_parse = |token: Token| match token.kind() {
+        TokenKind::LeftCurlyBracket | TokenKind::LeftSquareBracket | TokenKind::Dot => 1_200,
+        TokenKind::Comma | TokenKind::Newline => 160,
+        _ => 48_u64,
+    };
+    if Source::new(text).lex().map(bytes_to_parse).sum::<u64>() > 900 << 20 {
+        let reason = "has too many tables and values to read; about 350,000 overrides fit";
+        return Err(ConfigError::new("rules file", reason));
+    }
+    Ok(())
+}
+
 pub(super) fn parse(text: &str) -> Result<Table, ConfigError> {
     check_size(text.len())?;
+    check_density(text)?;
     text.parse().map_err(|error: toml::de::Error| {
         let at = error.span().map_or(0, |span| span.start);
         let (before, after) = text.split_at(text.floor_char_boundary(at));
