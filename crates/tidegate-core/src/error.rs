@@ -53,14 +53,13 @@ impl ConfigError {
     }
 }
 
-/// Keeps `each_end` bytes at either end: a reason quotes its input first, and advises last.
+/// Keeps `each_end` characters at either end: a reason quotes its input first, and advises last.
 fn shortened(text: &str, each_end: usize) -> Box<str> {
-    if text.len() <= 2 * each_end {
-        return text.into();
+    let mut starts = text.char_indices().map(|(at, _)| at);
+    match (starts.nth(each_end), starts.nth_back(each_end - 1)) {
+        (Some(cut), Some(resume)) => format!("{}…{}", &text[..cut], &text[resume..]).into(),
+        _ => text.into(),
     }
-    let start = &text[..text.floor_char_boundary(each_end)];
-    let end = &text[text.ceil_char_boundary(text.len() - each_end)..];
-    format!("{start}…{end}").into()
 }
 
 impl fmt::Display for ConfigError {

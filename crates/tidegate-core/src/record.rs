@@ -147,6 +147,7 @@ impl Record {
     }
 
     /// The counter, if the record holds nothing else.
+    #[doc(hidden)]
     #[inline]
     pub fn as_counter(&self) -> Option<Counter> {
         (self.log.0.is_empty() && self.blocked_until == 0).then_some(self.counter)
@@ -166,18 +167,21 @@ impl Record {
     }
 
     /// The number of log entries held, live or not.
+    #[doc(hidden)]
     #[inline]
     pub fn log_len(&self) -> usize {
         self.log.0.len()
     }
 
     /// The number of log entries held after a charge of `cost`.
+    #[doc(hidden)]
     #[inline]
     pub fn log_len_after(&self, cost: u32, now: Micros) -> usize {
         self.log.used(now).saturating_add(cost as usize).min(MAX_LOG_LEN)
     }
 
     /// Roughly what is in use, to rank keys for eviction.
+    #[doc(hidden)]
     pub fn used(&self, quota: &Quota, now: Micros) -> u64 {
         self.counter.used(quota, now).saturating_add(self.log.used(now) as u64)
     }

@@ -101,7 +101,6 @@ impl GlobalLimiter {
     #[inline(always)]
     fn charge(&self, cost: u32) -> Outcome {
         if cost == 0 || self.quota.algorithm() == Algorithm::SlidingLog {
-            std::hint::cold_path();
             return self.outcome(self.apply(Op::Charge, Ask::new(self.quota, cost)), cost);
         }
         let mut now = self.time.now();

@@ -20,7 +20,7 @@ pub(crate) enum Verdict {
 const OUTCOMES: [&str; 4] = ["allowed", "refused", "shadow_refused", "unavailable"];
 
 pub(crate) fn unknown_plan(rule: &str, plan: &str) {
-    let plan = &plan[..plan.floor_char_boundary(64)];
+    let plan = format!("{plan:.64}");
     tracing::warn!(target: "tidegate", rule, plan, "the rule has no such plan, so its own limit applies");
 }
 

@@ -45,10 +45,8 @@ impl<'a> Window<'a> {
         let (end, current, previous) = if now < stored_end {
             (stored_end, stored_count, stored_previous)
         } else if now < spent_at {
-            std::hint::cold_path();
             (spent_at, 0, stored_count)
         } else {
-            std::hint::cold_path();
             (window_end(quota, now), 0, 0)
         };
         Self { quota, now, end, current, previous }

@@ -8,7 +8,10 @@ use tidegate_core::{
 };
 use tidegate_memory::WhenFull;
 use toml::{Table, Value};
-use toml_parser::{Source, lexer::{Token, TokenKind}};
+use toml_parser::{
+    Source,
+    lexer::{Token, TokenKind},
+};
 
 use super::{
     builder::{HttpSettings, RulesBuilder},
@@ -75,7 +78,7 @@ pub(super) fn parse(text: &str) -> Result<Table, ConfigError> {
     check_density(text)?;
     text.parse().map_err(|error: toml::de::Error| {
         let at = error.span().map_or(0, |span| span.start);
-        let (before, after) = text.split_at(text.floor_char_boundary(at));
+        let (before, after) = text.split_at_checked(at).unwrap_or((text, ""));
         let line = before.matches('\n').count() + 1;
         let before = before.rsplit('\n').next().unwrap_or_default();
         let column = before.chars().count();
