@@ -50,12 +50,12 @@ impl Slot {
         Self { id: id & !TAG_MASK | (kind as u64) << FORM_BITS, ..Self::default() }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_empty(&self) -> bool {
         self.id == 0
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn holds(&self, id: u64) -> bool {
         self.id ^ id <= TAG_MASK
     }
@@ -64,7 +64,7 @@ impl Slot {
         ((self.id & TAG_MASK) >> FORM_BITS) as usize
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn form(&self) -> Form {
         match self.id & FORM_MASK {
             0 => Form::Counter,
@@ -74,13 +74,13 @@ impl Slot {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn spent_at(&self) -> Micros {
         self.word & TIME_MASK
     }
 
     /// Replaces the state, and forgets the last refusal.
-    #[inline(always)]
+    #[inline]
     fn set(&mut self, form: Form, spent_at: Micros, first: u32, second: u32) {
         if self.form() != form {
             self.id = self.id & !FORM_MASK | form as u64;
@@ -88,33 +88,33 @@ impl Slot {
         (self.word, self.first, self.second) = (spent_at, first, second);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn set_counter(&mut self, counter: Counter) {
         self.set(Form::Counter, counter.spent_at, counter.first, counter.second);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn counter(&self) -> Counter {
         Counter { spent_at: self.spent_at(), first: self.first, second: self.second }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn set_pair(&mut self, [older, newer]: [Micros; 2]) {
         self.set(Form::Pair, newer, older as u32, (older >> 32) as u32);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn pair(&self) -> [Micros; 2] {
         [u64::from(self.first) | u64::from(self.second) << 32, self.spent_at()]
     }
 
     /// `oldest` counts from the start of `span`.
-    #[inline(always)]
+    #[inline]
     pub(super) fn set_ring(&mut self, span: Range<usize>, oldest: usize, newest: Micros) {
         self.set(Form::Ring, newest, span.start as u32, (span.len() << 8 | oldest) as u32);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn oldest_in_ring(&self) -> usize {
         self.second as u8 as usize
     }
@@ -131,7 +131,7 @@ impl Slot {
     }
 
     /// Where a ring or a record lies in its shard.
-    #[inline(always)]
+    #[inline]
     pub(super) fn span(&self) -> Range<usize> {
         let len = if self.form() == Form::Ring { self.second >> 8 } else { 1 };
         self.first as usize..self.first as usize + len as usize

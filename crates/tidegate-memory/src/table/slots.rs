@@ -38,17 +38,17 @@ impl Slots {
     }
 
     /// The position at which the search for `id` starts.
-    #[inline(always)]
+    #[inline]
     pub(super) fn home(&self, id: u64) -> usize {
         ((u128::from(id) * self.size() as u128) >> 64) as usize
     }
 
-    #[inline(always)]
+    #[inline]
     fn after(&self, position: usize) -> usize {
         if position + 1 == self.size() { 0 } else { position + 1 }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn find(&self, id: u64) -> Option<usize> {
         let mut position = self.home(id);
         loop {
@@ -102,14 +102,14 @@ impl Slots {
 impl std::ops::Index<usize> for Slots {
     type Output = Slot;
 
-    #[inline(always)]
+    #[inline]
     fn index(&self, position: usize) -> &Slot {
         &self.slots[position]
     }
 }
 
 impl std::ops::IndexMut<usize> for Slots {
-    #[inline(always)]
+    #[inline]
     fn index_mut(&mut self, position: usize) -> &mut Slot {
         &mut self.slots[position]
     }
