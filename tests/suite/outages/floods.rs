@@ -141,35 +141,26 @@ fn nested_app(limiter: &Limiter) -> Router {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_enclosing_layer_does_not_charge_and_refund_each_request_that_an_inner_one_refuses() {
-    for algorithm in [Algorithm::SlidingWindow, Algorithm::SlidingLog, Algorithm::TokenBucket] {
+async fn an_enclosing_layer_refunds_each_request_that_an_inner_one_refuses() {
+    for algorithm in [Algorithm::SlidingWindow, Algorithm::SlidingLog] {
         for round_trip in [0, 20] {
             let (limiter, store, clock) = FlakyStore::behind(nested_rules(algorithm));
             store.set(Health::Slow(round_trip));
             let app = nested_app(&limiter);
             assert_eq!(statuses(&app, ["POST /upload"; 2].map(request)).await, [200, 429]);
-            store.calls();
             assert_eq!(refusals_in_flood(&app, |_| request("POST /upload")).await, 2_000);
-            // At a distance, the requests that arrive in one round trip each need a charge.
-            let (calls, most) = (store.calls(), if round_trip == 0 { 20 } else { 70 });
-            assert!(calls <= most, "{calls} calls under {algorithm} at {round_trip} ms");
-
-            // The charge that was kept serves a request that passes, and the others come back.
             assert_eq!(send(&app, request("/")).await.status, 200);
-            assert_eq!(send(&app, request("POST /upload")).await.status, 429);
-            sleep(2_100 * MILLI).await;
+
             let elsewhere = Limiter::builder(nested_rules(algorithm).build().unwrap());
             let elsewhere = elsewhere.store(store).clock(clock).build();
             let address: std::net::IpAddr = CLIENT.parse().unwrap();
-            let left = elsewhere.peek("api", address).await.unwrap().remaining();
-            // A bucket refunds a charge less what has drained since.
-            assert!(left == 98 || (left == 97 && algorithm == Algorithm::TokenBucket), "{left}");
+            assert_eq!(elsewhere.peek("api", address).await.unwrap().remaining(), 98);
         }
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_kept_charge_is_spent_once_and_never_in_a_later_window() {
+async fn a_refund_for_an_inner_refusal_never_reaches_a_later_window() {
     let rules = api(Rule::fixed_window(2, "1s")).rule("uploads", Rule::new(1, "1h").manual());
     let (limiter, _, _) = FlakyStore::behind(rules);
     let (app, address) = (nested_app(&limiter), CLIENT.parse::<std::net::IpAddr>().unwrap());

@@ -70,14 +70,7 @@ pub(super) fn earned_refunds(
         (ending.is_none() && has_status(rule))
             || rules[rule].refund_when.iter().any(|is_free| is_free.0(response))
     };
-    let mut receipts = context.take_refunds(|rule| is_undone || is_free(rule));
-    if is_undone {
-        let inner = response.extensions.get::<InnerDecision>();
-        let is_flood =
-            inner.is_some_and(|inner| inner.decision.standing.source == Source::Remembered);
-        let snapshot = &context.admission.snapshot;
-        receipts.retain(|receipt| !snapshot.keep_as_spare(&receipt.0.demands[0], is_flood));
-    }
+    let receipts = context.take_refunds(|rule| is_undone || is_free(rule));
     let late =
         ending.map(|ending| LateRefund { ending, receipts: context.take_refunds(has_status) });
     (receipts, late.filter(|late| !late.receipts.is_empty()).map(Box::new))

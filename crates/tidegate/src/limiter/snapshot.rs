@@ -72,12 +72,6 @@ impl Snapshot {
         }
     }
 
-    /// See [`Remote::keep_as_spare`]. In memory a refund costs nothing, so none is kept.
-    pub(crate) fn keep_as_spare(&self, charge: &Demand, is_flood: bool) -> bool {
-        let remote = self.backend.remote.as_ref();
-        remote.is_some_and(|remote| remote.keep_as_spare(&self.rules, charge, is_flood))
-    }
-
     /// Tells those who wait on a demand's counter that quota has come back.
     pub(super) fn wake_waiters(&self, demand: &Demand) {
         self.backend.waiters.nudge(self.rules[demand.rule].counter_id(demand));

@@ -112,11 +112,6 @@ impl ReadingCache {
         Flight { cache: self, ids, asked_at: now, corrections, pending: SmallVec::new() }
     }
 
-    /// The time on the store's clock, if the counter has been read.
-    pub(super) fn store_time(&self, id: u64, now: Micros) -> Option<Micros> {
-        Some(self.shard(id).known.get(&id)?.last.store_time(now))
-    }
-
     /// The answer to `ask` by the counter's last reading, if that is recent. As it ages, one caller
     /// gets `None` and asks the store, while the others go on with it.
     pub(super) fn recent(&self, id: u64, ask: &Ask, now: Micros) -> Option<Reading> {

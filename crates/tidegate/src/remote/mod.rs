@@ -4,17 +4,15 @@ mod breaker;
 mod cache;
 mod fallback;
 mod last_read;
-mod spares;
 
 use std::{sync::Arc, time::Duration};
 
 use breaker::GuardedStore;
 use cache::ReadingCache;
 use fallback::Fallback;
-use futures_util::future::{join, join_all};
+use futures_util::future::join_all;
 use smallvec::SmallVec;
-use spares::{Spare, Spares};
-use tidegate_core::{Ask, Micros, Op, Reading};
+use tidegate_core::{Ask, Op, Reading};
 use tidegate_memory::TimeSource;
 use tidegate_store::{Item, Store};
 
@@ -29,14 +27,13 @@ use crate::{
 pub(crate) struct Remote {
     store: Arc<GuardedStore>,
     cache: Arc<ReadingCache>,
-    spares: Arc<Spares>,
 }
 
 impl Remote {
     pub(crate) fn new(store: Arc<dyn Store>, deadline: Option<Duration>, time: TimeSource) -> Self {
         let deadline = deadline.unwrap_or_else(|| store.default_deadline());
         let store = Arc::new(GuardedStore::new(store, deadline, time));
-        Self { store, cache: Arc::default(), spares: Arc::default() }
+        Self { store, cache: Arc::default() }
     }
 
     /// Runs `op` on at least one demand. If the store fails a charge or a peek, the fallback decides.
@@ -48,115 +45,7 @@ impl Remote {
     ) -> Result<(), Failure> {
         let ids: SmallVec<[u64; 4]> =
             demands.iter().map(|demand| rules[demand.rule].counter_id(demand)).collect();
-        if self.spares.is_empty() || matches!(op, Op::Settle { .. }) {
-            return self.ask(op, rules, &ids, demands).await;
-        }
-        Box::pin(self.run_with_spares(op, rules, &ids, demands)).await
-    }
-
-    /// Answers a peek from the store's recent readings, and says whether it could. Permits are left
-    /// unread, since no reading of them is kept.
-    pub(crate) fn recall_recent(&self, rules: &[ActiveRule], demands: &mut [Demand]) -> bool {
-        let (now, mut is_recalled) = (self.store.time.now(), true);
-        for demand in demands.iter_mut().filter(|demand| !demand.ask.quota.is_in_flight()) {
-            match self.cache.recent(rules[demand.rule].counter_id(demand), &demand.ask, now) {
-                Some(reading) => (demand.reading, demand.source) = (reading, Source::Remembered),
-                None => is_recalled = false,
-            }
-        }
-        is_recalled
-    }
-
-    /// Keeps an undone charge for its counter's next request, and says whether it did. That starts
-    /// with a request that `is_flood`. A charge that no request takes is soon refunded.
-    pub(crate) fn keep_as_spare(
-        &self,
-        rules: &Arc<[ActiveRule]>,
-        charge: &Demand,
-        is_flood: bool,
-    ) -> bool {
-        let (id, now) = (rules[charge.rule].counter_id(charge), self.store.time.now());
-        let is_wanted = runtime::CAN_SPAWN && (is_flood || self.spares.has_counter(id));
-        let is_one_charge = charge.reading.ok && charge.former.is_empty();
-        if !(is_wanted && is_one_charge && charge.source == Source::Store) {
-            return false;
-        }
-        let store_time = self.cache.store_time(id, now).unwrap_or(Micros::MAX);
-        let left = spares::usable_until(charge).saturating_sub(store_time);
-        if left > 0 {
-            let (rules, charge) = (rules.clone(), charge.clone());
-            self.keep(Spare { id, rules, charge, expires_at: now + left });
-        }
-        left > 0
-    }
-
-    fn keep(&self, spare: Spare) {
-        let id = spare.id;
-        if self.spares.add(spare) {
-            let remote = self.clone();
-            runtime::spawn(async move {
-                loop {
-                    runtime::sleep(spares::IDLE).await;
-                    let (idle, stays) = remote.spares.take_idle(id);
-                    remote.refund(idle).await;
-                    if !stays {
-                        return;
-                    }
-                }
-            });
-        }
-    }
-
-    /// A refund that fails has been logged, and leaves the charge.
-    async fn refund(&self, spares: Vec<Spare>) {
-        let refund = async |Spare { id, rules, charge, .. }| {
-            let (op, refund) = refund_of(&charge);
-            self.ask(op, &rules, &[id], &mut [refund]).await
-        };
-        join_all(spares.into_iter().map(refund)).await;
-    }
-
-    /// Meets the demands that it can with spares, and asks the store for the rest.
-    async fn run_with_spares(
-        &self,
-        op: Op,
-        rules: &[ActiveRule],
-        ids: &[u64],
-        demands: &mut [Demand],
-    ) -> Result<(), Failure> {
-        let (now, mut unusable) = (self.store.time.now(), Vec::new());
-        let (mut taken, mut places, mut rest) = (Vec::new(), Vec::new(), Vec::new());
-        for (place, (demand, &id)) in demands.iter_mut().zip(ids).enumerate() {
-            let charge = (op == Op::Charge).then_some(&demand.ask);
-            if let Some(spare) = self.spares.take(id, charge, now, &mut unusable) {
-                (demand.reading, demand.source) = (spare.charge.reading, Source::Store);
-                taken.push(spare);
-            } else {
-                places.push(place);
-                rest.push(demand.clone());
-            }
-        }
-        // The refunds are sent first, so that the call finds their quota back.
-        let ids = Vec::from_iter(places.iter().map(|&place| ids[place]));
-        let ask = async {
-            if rest.is_empty() { Ok(()) } else { self.ask(op, rules, &ids, &mut rest).await }
-        };
-        let ((), ran) = join(self.refund(unusable), ask).await;
-        if ran.is_err() || !rest.iter().all(Demand::admits) {
-            taken.into_iter().for_each(|spare| self.keep(spare));
-        }
-        places.into_iter().zip(rest).for_each(|(place, demand)| demands[place] = demand);
-        ran
-    }
-
-    /// Answers the demands, whose counters are `ids`, from memory, the store or the fallback.
-    async fn ask(
-        &self,
-        op: Op,
-        rules: &[ActiveRule],
-        ids: &[u64],
-        demands: &mut [Demand],
-    ) -> Result<(), Failure> {
+        let ids = &ids[..];
         let (cache, time) = (&*self.cache, &self.store.time);
         let fallback = Fallback { rules, cache, time };
         let asked_at = time.now();
@@ -203,6 +92,19 @@ impl Remote {
             charges.for_each(|it| runtime::spawn(self.give_back(rules, it)));
         }
         Ok(())
+    }
+
+    /// Answers a peek from the store's recent readings, and says whether it could. Permits are left
+    /// unread, since no reading of them is kept.
+    pub(crate) fn recall_recent(&self, rules: &[ActiveRule], demands: &mut [Demand]) -> bool {
+        let (now, mut is_recalled) = (self.store.time.now(), true);
+        for demand in demands.iter_mut().filter(|demand| !demand.ask.quota.is_in_flight()) {
+            match self.cache.recent(rules[demand.rule].counter_id(demand), &demand.ask, now) {
+                Some(reading) => (demand.reading, demand.source) = (reading, Source::Remembered),
+                None => is_recalled = false,
+            }
+        }
+        is_recalled
     }
 
     /// Renews or releases a demand's leases. `None` is a failure, which has been logged.
