@@ -42,7 +42,6 @@ mod routes;
 mod rpc_refunds;
 mod rules_file;
 mod script;
-mod structure;
 mod telemetry;
 mod tls;
 mod vercel_kv;

@@ -1,17 +1,19 @@
 //! A rule in one limiter: its counters in memory, and what it keeps through reloads.
 
-use std::sync::{Arc, LazyLock, Mutex, PoisonError, RwLock, atomic::Ordering::Relaxed};
+use std::sync::{
+    Arc, LazyLock, Mutex, PoisonError, RwLock,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use smallvec::SmallVec;
 use tidegate_core::{Ask, CheckError, Micros, Op, Quota};
-use tidegate_memory::{Bounds, Entry, MemoryStore, Table, TimeSource};
+use tidegate_memory::{Bounds, Entry, LogThrottle, MemoryStore, Table, TimeSource};
 use tidegate_store::lock;
 
 use crate::{
     carry_over::History,
     demand::{Demand, Failure},
-    limits::{ScopeId, ScopesInUse},
-    policy::Policy,
+    rules::{Policy, ScopeId, ScopesInUse},
     standing::Source,
     telemetry::{self, RuleTelemetry, Verdict},
 };
@@ -26,19 +28,21 @@ const MOST_UNKNOWN_PLANS: usize = 64;
 pub(crate) struct ActiveRule {
     /// Whether one quota holds for everyone, and has for long enough that no former one matters.
     pub(crate) is_plain: bool,
-    pub(crate) policy: Policy,
+    pub(crate) policy: Arc<Policy>,
     pub(crate) table: Arc<Table>,
     history: Arc<History>,
     /// The scopes of the rule's limits, present and former.
     pub(crate) scopes: ScopesInUse,
-    seen: Arc<Seen>,
+    pub(crate) seen: Arc<Seen>,
     /// [`Seen::reloads`] when these settings came.
     reloads: u32,
 }
 
 /// What a rule has seen of requests, through all reloads.
 #[derive(Default)]
-struct Seen {
+pub(crate) struct Seen {
+    pub(crate) has_warned_of_missing_key: AtomicBool,
+    pub(crate) late_lookups: LogThrottle,
     telemetry: RuleTelemetry,
     /// Quotas from code with another algorithm or window than the rule's. Each is another counter.
     other_kinds: RwLock<Vec<Quota>>,
@@ -58,13 +62,13 @@ fn note<T>(list: &RwLock<Vec<T>>, most: usize, new: T, is_same: impl Fn(&T) -> b
 }
 
 impl ActiveRule {
-    pub(crate) fn new(policy: &Policy, memory: &MemoryStore) -> Self {
+    pub(crate) fn new(policy: &Arc<Policy>, memory: &MemoryStore) -> Self {
         let table = memory.table(&policy.name, policy.quota, policy.bounds);
         Self::with(policy, table, History::default(), Arc::default())
     }
 
     /// The same rule under new settings.
-    pub(crate) fn followed_by(&self, policy: &Policy, now: Micros) -> Self {
+    pub(crate) fn followed_by(&self, policy: &Arc<Policy>, now: Micros) -> Self {
         let limits = [&*self.policy.limits, &policy.limits];
         let penalties = [self.policy.block_for, policy.block_for];
         let history = self.history.after_change(limits, penalties, &self.other_kinds(), now);
@@ -96,7 +100,7 @@ impl ActiveRule {
         None
     }
 
-    fn with(policy: &Policy, table: Arc<Table>, history: History, seen: Arc<Seen>) -> Self {
+    fn with(policy: &Arc<Policy>, table: Arc<Table>, history: History, seen: Arc<Seen>) -> Self {
         let is_plain = policy.enabled && policy.limits.is_plain() && history.is_empty();
         let mut scopes = policy.limits.in_use.clone();
         scopes.include(&history.in_use);
@@ -117,7 +121,7 @@ impl ActiveRule {
     /// Makes a [`Demand::BLANK`] into [`ActiveRule::demand`] in place.
     #[inline(always)]
     pub(crate) fn fill(&self, demand: &mut Demand, index: usize, cost: u32) {
-        let Policy { quota, shadow, block_for, .. } = self.policy;
+        let Policy { quota, shadow, block_for, .. } = *self.policy;
         (demand.rule, demand.ask) = (index, Ask { shadow, block_for, ..Ask::new(quota, cost) });
     }
 

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicBool;
 use foldhash::HashMap;
 use tidegate_core::{Algorithm, Micros, Quota};
 
-use crate::limits::{Limit, Limits, OWN, ScopeId, ScopesInUse};
+use crate::rules::{Limit, Limits, OWN, ScopeId, ScopesInUse};
 
 /// How many former counters one scope keeps.
 const MOST_FORMER: usize = 16;

@@ -3,13 +3,14 @@
 // Each module uses only those above it in this list.
 mod runtime;
 
+mod cause;
 mod telemetry;
 
-mod limits;
+mod request;
+
+mod rules;
 
 mod carry_over;
-mod cause;
-mod policy;
 mod standing;
 
 mod demand;
@@ -22,16 +23,15 @@ mod limiter;
 
 mod http;
 
-mod rules;
-
 #[cfg(feature = "pacing")]
 pub mod pacing;
 
 pub use limiter::{
     Admitted, All, Decision, Error, ErrorKind, Limiter, LimiterBuilder, Permit, Query, Receipt,
+    Refusal,
 };
-pub use policy::OnStoreError;
-pub use rules::{Changes, Rule, Rules, RulesBuilder, Terms};
+pub use request::{ClientIp, Identity, KeyBy, Plan};
+pub use rules::{BodyStyle, Changes, HeaderStyle, OnStoreError, Rule, Rules, RulesBuilder, Terms};
 #[cfg(feature = "cloudflare")]
 pub use tidegate_cloudflare::{DurableObjectStore, RateLimitObject};
 pub use tidegate_core::{
@@ -48,12 +48,9 @@ pub use tidegate_redis::RedisStore;
 #[cfg(feature = "vercel-kv")]
 pub use tidegate_vercel_kv::VercelKvStore;
 
-pub use crate::http::{
-    BodyStyle, ClientIp, HeaderStyle, Identity, KeyBy, Plan, RateLimit, RateLimitLayer, Refusal,
-    ResponseBody, ResponseFuture,
-};
 #[cfg(feature = "axum")]
 pub use crate::http::{Guard, Receipts};
+pub use crate::http::{RateLimit, RateLimitLayer, ResponseBody, ResponseFuture};
 
 /// What it takes to write a store of your own. Start with [`Store`](store::Store).
 pub mod store {

@@ -5,11 +5,11 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use http::request::Parts;
 use tidegate_store::lock;
 
-use super::{
-    address::{Client, ClientIp, Trust},
-    key_by::KeyFn,
-    rules::HttpRules,
+use crate::{
+    request::{Client, ClientIp, KeyFn, Trust, warn_of_missing_key},
+    rules::RuleSet,
 };
+
 use crate::{
     demand::Demand,
     limiter::{Admission, Decision, Limiter, Origin, Permit, Receipt, Snapshot, WeakPermit},
@@ -82,8 +82,7 @@ impl Context {
     /// behind a load balancer, a per-route layer would see only the balancer.
     #[inline(always)]
     pub(super) fn find_client(&mut self, layer: &LayerConfig, request: &mut Parts) {
-        let HttpRules { proxies, diagnosis, has_closures, .. } =
-            HttpRules::of(&self.admission.snapshot);
+        let RuleSet { proxies, has_closures, .. } = &*self.admission.snapshot.set;
         let trust = layer.trusted_proxies.as_ref().or(proxies.trust.as_ref());
         match &self.outer {
             Some(outer)
@@ -96,7 +95,11 @@ impl Context {
             _ => self.client = proxies.find_client(trust, request),
         }
         if let Some(client) = &self.client {
-            diagnosis.note_request(client, &proxies.header, request);
+            self.admission.snapshot.backend.diagnosis.note_request(
+                client,
+                &proxies.header,
+                request,
+            );
             if *has_closures || self.key_fn.is_some() {
                 request.extensions.insert(ClientIp(client.address));
             }
@@ -123,23 +126,33 @@ impl Context {
     }
 
     #[inline]
-    pub(super) fn rules(&self) -> &HttpRules {
-        HttpRules::of(&self.admission.snapshot)
+    pub(super) fn rules(&self) -> &RuleSet {
+        &self.admission.snapshot.set
     }
 
     /// Logs what may be wrong with the set-up, for each rule that refused `request` by its address.
     pub(super) fn diagnose_refusal(&self, request: &Parts) {
         let Some(client) = self.client else { return };
-        let HttpRules { rules, proxies, diagnosis, .. } = self.rules();
-        for demand in self.admission.demands.iter().filter(|demand| !demand.reading.ok) {
-            let addresses = demand.key.address_count();
-            if addresses == 0 {
-                continue;
-            }
-            let (rule, http) =
-                (&*self.admission.snapshot.policy(demand.rule).name, &rules[demand.rule]);
-            diagnosis.note_refusal(rule, demand, client, &proxies.header, request);
-            http.note_missing_key(rule, addresses, self.key_fn.as_ref(), request);
+        let Admission { snapshot, demands } = &self.admission;
+        for demand in demands.iter().filter(|it| !it.reading.ok && it.key.address_count() > 0) {
+            let (rule, header) = (&snapshot.rules[demand.rule], &snapshot.set.proxies.header);
+            let (name, parts) = (&rule.policy.name, rule.policy.key.as_deref());
+            snapshot.backend.diagnosis.note_refusal(
+                name,
+                demand.reading.now,
+                client,
+                header,
+                request,
+            );
+            let has_warned = &rule.seen.has_warned_of_missing_key;
+            warn_of_missing_key(
+                has_warned,
+                name,
+                &demand.key,
+                parts,
+                self.key_fn.as_ref(),
+                request,
+            );
         }
     }
 

@@ -9,16 +9,20 @@ use tidegate_core::Key;
 
 use super::{
     context::{Context, same_limiter},
-    find_key::{KeyLookup, Keyless, LONGEST_LOOKUP, append_layers_key, append_parts, look_up},
     find_quota::{Incoming, QuotaLookup},
-    key_by::{KeyFn, KeyPart},
-    rules::{Cost, HttpRule, HttpRules, QuotaFn},
 };
 use crate::{
     cause::Cause,
     demand::Demand,
     limiter::{Admission, Demands, Error},
     runtime,
+};
+use crate::{
+    request::{
+        KeyFn, KeyLookup, KeyPart, Keyless, LONGEST_LOOKUP, append_layers_key, append_parts,
+        look_up,
+    },
+    rules::{Cost, Policy, QuotaFn},
 };
 
 /// What the demand at `place` is still waiting for.
@@ -42,7 +46,7 @@ impl<'a> Draft<'a> {
     pub(super) fn new(context: &'a mut Context, request: &'a Parts) -> Self {
         let Context { admission: Admission { snapshot, demands }, client, key_fn, outer, .. } =
             context;
-        let (http, client) = (HttpRules::of(snapshot), client.as_ref());
+        let (http, client) = (&*snapshot.set, client.as_ref());
         Self {
             incoming: Incoming { request, client, snapshot, http },
             key_fn: key_fn.as_ref(),
@@ -60,7 +64,7 @@ impl<'a> Draft<'a> {
         let rules = match only {
             // A request that began before the rule was added keeps the rules that it began with.
             Some(name) => {
-                named = snapshot.find(name);
+                named = snapshot.set.find(name);
                 named.as_slice()
             }
             None => &http.everywhere,
@@ -88,7 +92,7 @@ impl<'a> Draft<'a> {
     /// Adds `rule`, unless it exempts the request or has been charged for it already.
     #[inline(always)]
     fn add(&mut self, rule: usize, route: Option<&str>) -> Result<(), Error> {
-        let http = &self.incoming.http.rules[rule];
+        let http = &self.incoming.http.policies[rule];
         if (http.may_skip || self.outer.is_some()) && self.skips(rule, http) {
             return Ok(());
         }
@@ -100,7 +104,7 @@ impl<'a> Draft<'a> {
     }
 
     #[inline(never)]
-    fn skips(&mut self, rule: usize, http: &HttpRule) -> bool {
+    fn skips(&mut self, rule: usize, http: &Policy) -> bool {
         let Incoming { request, snapshot, .. } = self.incoming;
         if !snapshot.policy(rule).enabled {
             // A handler that takes a `Decision` must get one.
@@ -114,11 +118,11 @@ impl<'a> Draft<'a> {
 
     pub(super) fn is_client_exempt(&self, rule: usize) -> bool {
         let Incoming { request, client, http, .. } = self.incoming;
-        http.rules[rule].exempts_client(request, client)
+        http.policies[rule].exempts_client(request, client)
     }
 
     /// A rule with no key of its own is charged once for each key that the layers give it.
-    fn is_charged_already(&self, rule: usize, http: &HttpRule) -> bool {
+    fn is_charged_already(&self, rule: usize, http: &Policy) -> bool {
         let Incoming { request, snapshot, .. } = self.incoming;
         let is_charged = |key: Option<&Key>| {
             let is_same = |it: &Demand| it.rule == rule && key.is_none_or(|key| it.key == *key);
@@ -150,12 +154,12 @@ impl<'a> Draft<'a> {
         self.demands.push(Demand::BLANK);
         let demand = self.demands.last_mut().expect("it was just added");
         snapshot.rules[rule].fill(demand, rule, cost);
-        self.ask_for_key(&http.rules[rule], route)
+        self.ask_for_key(&http.policies[rule], route)
     }
 
     /// Gives the last demand, which is `rule`'s, its key and then its quota: now, or after a look-up.
     #[inline(always)]
-    fn ask_for_key(&mut self, rule: &HttpRule, route: Option<&str>) -> Result<(), Error> {
+    fn ask_for_key(&mut self, rule: &Policy, route: Option<&str>) -> Result<(), Error> {
         let (request, address, place) =
             (self.incoming.request, self.address(), self.demands.len() - 1);
         let key = &mut self.demands[place].key;
@@ -179,12 +183,12 @@ impl<'a> Draft<'a> {
     pub(super) fn add_with_key(&mut self, rule: usize, cost: u32, key: Key) {
         let Incoming { snapshot, http, .. } = self.incoming;
         self.demands.push(Demand { key, ..snapshot.rules[rule].demand(rule, cost) });
-        self.ask_for_plan(&http.rules[rule]);
+        self.ask_for_plan(&http.policies[rule]);
     }
 
     /// Gives the last demand, which is `rule`'s, its quota: now, or after a look-up.
     #[inline(always)]
-    fn ask_for_plan(&mut self, rule: &HttpRule) {
+    fn ask_for_plan(&mut self, rule: &Policy) {
         let quota = match &rule.plan {
             None => None,
             Some(QuotaFn::Sync(quota_of)) => quota_of.0(self.incoming.request),
@@ -194,7 +198,7 @@ impl<'a> Draft<'a> {
     }
 
     /// Leaves the last demand, which is `rule`'s, to [`Draft::complete`].
-    fn wait_for(&mut self, key: Option<KeyLookup>, rule: &HttpRule) {
+    fn wait_for(&mut self, key: Option<KeyLookup>, rule: &Policy) {
         let quota = rule.plan.as_ref().map(|plan| plan.look_up(self.incoming.request));
         self.lookups.push(Lookup { place: self.demands.len() - 1, key, quota });
     }
@@ -203,7 +207,7 @@ impl<'a> Draft<'a> {
     #[cold]
     fn drop_keyless(&mut self, place: usize, why: Keyless) -> Result<(), Error> {
         let error = match why {
-            Keyless::NoAddress => self.incoming.http.diagnosis.no_address(),
+            Keyless::NoAddress => Error::new(self.incoming.snapshot.backend.diagnosis.no_address()),
             Keyless::Lacks(part) => Error::new(Cause::MissingKey(part)),
         };
         match self.demands.remove(place) {

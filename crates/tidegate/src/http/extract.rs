@@ -10,12 +10,11 @@ use http::request::Parts;
 use tidegate_core::{ConfigError, Key, ToKey};
 
 use super::{
-    address::ClientIp,
-    caller::Caller,
     context::{Context, origin},
     draft::Draft,
     finish::tell_outer_layers,
 };
+use crate::request::{Caller, ClientIp};
 use crate::{
     demand::Demand,
     limiter::{Admitted, Decision, Error, Permit, Receipt, admitted},
@@ -78,7 +77,7 @@ impl<S: Sync> FromRequestParts<S> for ClientIp {
         context
             .client
             .map(|client| Self(client.address))
-            .ok_or_else(|| context.rules().diagnosis.no_address())
+            .ok_or_else(|| Error::new(context.admission.snapshot.backend.diagnosis.no_address()))
     }
 }
 
@@ -102,7 +101,7 @@ impl Receipts {
     /// The receipt of `rule`, if that rule charged this request and it was not taken before.
     pub fn take(&self, rule: &str) -> Option<Receipt> {
         self.0.chain().find_map(|context| {
-            let wanted = context.admission.snapshot.find(rule)?;
+            let wanted = context.admission.snapshot.set.find(rule)?;
             context.take_receipts(|rule| rule == wanted).pop()
         })
     }
@@ -198,7 +197,7 @@ impl Guard {
         draft.add_with_key(rule, cost, key);
         draft.complete().await?;
         self.keep(context.admission.admit(&origin(&self.outer.client, &self.request)).await?);
-        if context.rules().rules[rule].has_refunds() {
+        if context.rules().policies[rule].has_refunds() {
             self.outer.ledger().keyed.extend(context.admission.demands.iter().cloned());
         }
         admitted(context.admission.decision())
@@ -213,11 +212,11 @@ impl Guard {
     }
 
     fn find(&self, name: &str) -> Result<usize, Error> {
-        self.outer.admission.snapshot.find(name).ok_or_else(|| Error::unknown_rule(name))
+        self.outer.admission.snapshot.set.find(name).ok_or_else(|| Error::unknown_rule(name))
     }
 
     fn addressed(&self, mut error: Error) -> Error {
-        error.0.attachment = Some(Arc::new(Caller::of(&self.request)));
+        error.0.caller = Caller::of(&self.request);
         error
     }
 }

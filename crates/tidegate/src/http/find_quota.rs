@@ -6,16 +6,14 @@ use futures_util::future::{FutureExt, ready};
 use http::request::Parts;
 use tidegate_core::{Ask, BoxFuture, Quota};
 
-use super::{
-    address::Client,
-    find_key::LONGEST_LOOKUP,
-    plan::Plan,
-    rules::{HttpRules, QuotaFn},
-};
 use crate::{
     demand::Demand,
     limiter::{Claims, Snapshot, choose_quota},
     standing::Source,
+};
+use crate::{
+    request::{Client, LONGEST_LOOKUP, Plan},
+    rules::{QuotaFn, RuleSet},
 };
 
 pub(super) type QuotaLookup = BoxFuture<'static, Option<Quota>>;
@@ -26,7 +24,7 @@ pub(super) struct Incoming<'a> {
     pub(super) request: &'a Parts,
     pub(super) client: Option<&'a Client>,
     pub(super) snapshot: &'a Arc<Snapshot>,
-    pub(super) http: &'a HttpRules,
+    pub(super) http: &'a RuleSet,
 }
 
 impl QuotaFn {
@@ -97,7 +95,11 @@ impl Incoming<'_> {
     #[cold]
     pub(super) fn stand_in(&self, demand: &mut Demand, late: &str, substitute: &str) {
         (demand.is_stand_in, demand.ask.block_for) = (true, 0);
-        if self.http.rules[demand.rule].late_lookups.is_due(self.snapshot.backend.time.now()) {
+        if self.snapshot.rules[demand.rule]
+            .seen
+            .late_lookups
+            .is_due(self.snapshot.backend.time.now())
+        {
             tracing::warn!(
                 target: "tidegate",
                 rule = &*self.snapshot.policy(demand.rule).name,

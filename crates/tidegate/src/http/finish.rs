@@ -8,9 +8,8 @@ use super::{
     context::Context,
     headers::{is_another_refusal, write_headers, write_lists, write_numbers},
     rpc_ending::{RpcEnding, grpc_succeeded},
-    rules::HttpRules,
-    style::Style,
 };
+use crate::rules::{RuleSet, Style};
 use crate::{
     demand::Demand,
     limiter::{Admission, Decision, Receipt},
@@ -43,8 +42,8 @@ pub(super) fn tell_outer_layers(
 
 /// Whether [`earned_refunds`] could find any.
 #[inline(always)]
-pub(super) fn may_refund(context: &Context, http: &HttpRules) -> bool {
-    let has_refunds = |demand: &Demand| http.rules[demand.rule].has_refunds();
+pub(super) fn may_refund(context: &Context, http: &RuleSet) -> bool {
+    let has_refunds = |demand: &Demand| http.policies[demand.rule].has_refunds();
     context.has_ledger() || (http.has_refunds && context.admission.demands.iter().any(has_refunds))
 }
 
@@ -59,7 +58,7 @@ pub(super) fn earned_refunds(
     context: &Context,
     response: &response::Parts,
 ) -> (Vec<Receipt>, Option<Box<LateRefund>>) {
-    let (rules, is_undone) = (&context.rules().rules, context.ledger().is_undone);
+    let (rules, is_undone) = (&context.rules().policies, context.ledger().is_undone);
     let (ending, has_failed) =
         (RpcEnding::of(response), grpc_succeeded(&response.headers) == Some(false));
     let has_status = |rule: usize| {
@@ -137,8 +136,7 @@ fn add_merged_headers<B>(
     let outer = context.outer.iter().flat_map(|outer| outer.chain()).map(|outer| &outer.admission);
     let outer = outer.filter(|outer| !outer.snapshot.is_same_limiter(&admission.snapshot));
     let outer = outer.flat_map(Admission::decisions);
-    let outer =
-        outer.filter(|it| !HttpRules::of(&it.snapshot).rules[it.standing.rule].has_refunds());
+    let outer = outer.filter(|it| !it.snapshot.set.policies[it.standing.rule].has_refunds());
     let is_final = inner.as_ref().is_some_and(|inner| inner.is_final);
     let mut listed = Vec::new();
     if style.list.is_some() {

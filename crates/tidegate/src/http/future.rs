@@ -19,7 +19,6 @@ use tower_service::Service;
 use super::{
     admit::{Admitting, Progress, admit_later, admit_now},
     body::ResponseBody,
-    caller::Caller,
     context::{Context, LayerConfig},
     discard::discard_later,
     finish::{
@@ -27,6 +26,7 @@ use super::{
     },
 };
 use crate::limiter::{Error, Permit, Receipt};
+use crate::request::Caller;
 
 /// The inner service's response, and what its body is to take over.
 type Answered<R> = (R, Permit, Option<Box<LateRefund>>);

@@ -9,15 +9,14 @@ use http::{
 };
 use tidegate_core::{Micros, Outcome};
 
-use super::{
-    caller::starts_with,
-    header_values::{Recent, number, text},
-    rules::HttpRules,
-    style::{HeaderStyle, Style},
-};
+use super::header_values::{Recent, number, text};
 use crate::{
     limiter::{Decision, Snapshot, whole_seconds},
     standing::Standing,
+};
+use crate::{
+    request::starts_with,
+    rules::{HeaderStyle, Style},
 };
 
 const X_LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
@@ -135,7 +134,7 @@ impl Decision {
     /// none, and neither has a request that `on_store_error = "allow"` let through uncounted.
     pub fn headers(&self) -> HeaderMap {
         let mut headers = HeaderMap::new();
-        let style = &HttpRules::of(&self.snapshot).style;
+        let style = &self.snapshot.set.style;
         write_headers(&self.snapshot, &self.standing, style, &mut headers);
         if !self.is_allowed() {
             write_retry_headers(self.standing.wait(), &mut headers);

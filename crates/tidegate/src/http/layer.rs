@@ -11,14 +11,9 @@ use tidegate_core::{ConfigError, ToKey};
 use tower_layer::Layer;
 use tower_service::Service;
 
-use super::{
-    body::ResponseBody,
-    context::LayerConfig,
-    future::ResponseFuture,
-    key_by::{Owned, key_fn},
-    rules::HttpRules,
-};
+use super::{body::ResponseBody, context::LayerConfig, future::ResponseFuture};
 use crate::limiter::{Error, Limiter};
+use crate::request::{Owned, key_fn};
 
 /// Applies every rule whose routes match, and answers 429 in place of the inner service.
 ///
@@ -67,7 +62,7 @@ impl RateLimitLayer {
         ranges: impl IntoIterator<Item: AsRef<str>>,
     ) -> Result<Self, ConfigError> {
         let snapshot = self.0.limiter.snapshot();
-        let trust = HttpRules::of(&snapshot).proxies.parse_trust(&Vec::from_iter(ranges))?;
+        let trust = snapshot.set.proxies.parse_trust(&Vec::from_iter(ranges))?;
         Arc::make_mut(&mut self.0).trusted_proxies = Some(trust);
         Ok(self)
     }

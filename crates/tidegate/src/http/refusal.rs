@@ -17,15 +17,16 @@ use tidegate_core::{CheckError, MAX_TIME, Micros, micros};
 use tidegate_memory::TimeSource;
 
 use super::{
-    caller::{Caller, Protocol},
     headers::{write_headers, write_retry_headers},
     rpc_ending::END_OF_STREAM,
-    rules::HttpRules,
-    style::{BodyKind, BodyStyle, Style},
 };
 use crate::{
     cause::Cause,
     limiter::{Error, ErrorKind, whole_seconds},
+};
+use crate::{
+    request::{Caller, Protocol},
+    rules::{BodyKind, BodyStyle, Style},
 };
 
 /// What a 503 asks the client to wait.
@@ -93,8 +94,7 @@ impl Error {
 
     /// The response that the layer gives for this error, for use outside Axum.
     pub fn to_response(&self) -> Response<Bytes> {
-        let caller = self.0.attachment.as_deref().and_then(|caller| caller.downcast_ref());
-        self.respond(caller.unwrap_or(&Caller::default()))
+        self.respond(&self.0.caller)
     }
 
     fn style(&self) -> &Style {
@@ -105,7 +105,7 @@ impl Error {
             list: None,
             body: BodyStyle::JSON,
         };
-        self.0.rule.as_ref().map_or(&PLAIN, |(snapshot, _)| &HttpRules::of(snapshot).style)
+        self.0.rule.as_ref().map_or(&PLAIN, |(snapshot, _)| &snapshot.set.style)
     }
 
     pub(super) fn respond(&self, caller: &Caller) -> Response<Bytes> {

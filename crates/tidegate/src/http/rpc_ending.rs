@@ -6,7 +6,7 @@ use http::{HeaderMap, StatusCode, header::CONTENT_TYPE, response};
 use http_body::Frame;
 use serde_json::Value;
 
-use super::caller::starts_with;
+use crate::request::starts_with;
 
 /// The flag of the message that holds gRPC-Web's trailers.
 const WEB_TRAILERS: u8 = 0x80;

@@ -19,15 +19,14 @@ use super::{
     context::{Context, LayerConfig},
     draft::Draft,
     finish::{refund, tell_outer_layers},
-    key_by::KeyPart,
     layer::RateLimitLayer,
-    rules::{Cost, HttpRules},
 };
 use crate::{
     demand::Demand,
     limiter::{Decision, Error, Limiter, Origin, Snapshot},
     standing::Standing,
 };
+use crate::{request::KeyPart, rules::Cost};
 
 impl RateLimitLayer {
     /// A route that answers `GET …?rule=NAME` with the caller's own [`Decision`] as JSON, under
@@ -67,14 +66,14 @@ impl RateLimitLayer {
 
 fn listable(limiter: &Limiter, name: &str) -> Result<Arc<str>, Error> {
     let (held, snapshot) = (limiter.require_rule(name)?, limiter.snapshot());
-    match snapshot.find(name).and_then(|rule| why_unlisted(&snapshot, rule)) {
+    match snapshot.set.find(name).and_then(|rule| why_unlisted(&snapshot, rule)) {
         Some(reason) => Err(ConfigError::new("status_route", reason).in_rule(name).into()),
         None => Ok(held),
     }
 }
 
 fn why_unlisted(snapshot: &Snapshot, rule: usize) -> Option<&'static str> {
-    let mut key = HttpRules::of(snapshot).rules[rule].key.iter().flatten();
+    let mut key = snapshot.set.policies[rule].key.iter().flatten();
     if snapshot.policy(rule).shadow {
         Some("a shadow rule is not for clients to see")
     } else if key.any(KeyPart::depends_on_path) {
@@ -100,7 +99,7 @@ async fn respond(layer: &LayerConfig, listed: &[Arc<str>], mut request: Parts) -
     let is_shown = |&rule: &usize| {
         listed.contains(&snapshot.policy(rule).name) && why_unlisted(snapshot, rule).is_none()
     };
-    let Some(rule) = snapshot.find(&name).filter(is_shown) else {
+    let Some(rule) = snapshot.set.find(&name).filter(is_shown) else {
         return answer(StatusCode::NOT_FOUND, json!({ "error": "No such rule" }));
     };
     match standing(context, rule, listed, &request).await {
@@ -132,7 +131,7 @@ async fn standing(
     }
 
     // This request's path and cost are not those of the requests that the rule counts.
-    let http = &HttpRules::of(&snapshot).rules[rule];
+    let http = &snapshot.set.policies[rule];
     let mut draft = Draft::new(&mut context, request);
     if draft.is_client_exempt(rule) || !snapshot.policy(rule).enabled {
         context.admission.demands.push(snapshot.rules[rule].idle_demand(rule));

@@ -5,13 +5,8 @@ use std::{fmt, sync::Arc, time::Duration};
 use tidegate_memory::{Clock, MemoryStore, TimeSource};
 use tidegate_store::Store;
 
-use super::{
-    Limiter,
-    decide::RefusalHook,
-    reload::{LiveRules, RuleSet},
-    snapshot::Backend,
-};
-use crate::remote::Remote;
+use super::{Limiter, hook::RefusalHook, live::LiveRules, snapshot::Backend};
+use crate::{remote::Remote, rules::Rules};
 
 /// The store and clock of a [`Limiter`].
 ///
@@ -25,21 +20,17 @@ use crate::remote::Remote;
 /// ```
 #[must_use]
 pub struct LimiterBuilder {
-    rules: RuleSet,
-    on_refusal: Option<RefusalHook>,
+    rules: Rules,
+    pub(super) on_refusal: Option<RefusalHook>,
     store: Arc<dyn Store>,
     deadline: Option<Duration>,
     time: TimeSource,
 }
 
 impl LimiterBuilder {
-    pub(crate) fn new(rules: RuleSet) -> Self {
+    pub(crate) fn new(rules: Rules) -> Self {
         let (store, time) = (Arc::new(MemoryStore::new()), TimeSource::system());
         Self { rules, on_refusal: None, store, deadline: None, time }
-    }
-
-    pub(crate) fn refusal_hook(self, hook: RefusalHook) -> Self {
-        Self { on_refusal: Some(hook), ..self }
     }
 
     /// Keeps the counters in `store`.
@@ -75,11 +66,12 @@ impl LimiterBuilder {
             last_plans: Default::default(),
             waiters: Default::default(),
             releases: Default::default(),
+            diagnosis: Default::default(),
             memory,
             remote,
             on_refusal,
         };
-        Limiter(Arc::new(LiveRules::new(rules, backend)))
+        Limiter(Arc::new(LiveRules::new(rules.0, backend)))
     }
 }
 

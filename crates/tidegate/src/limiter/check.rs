@@ -56,7 +56,7 @@ pub(super) fn fill(
     cost: u32,
     claims: &Claims<'_>,
 ) -> Result<Option<Micros>, Error> {
-    let rule = snapshot.find(rule).ok_or_else(|| Error::unknown_rule(rule))?;
+    let rule = snapshot.set.find(rule).ok_or_else(|| Error::unknown_rule(rule))?;
     snapshot.rules[rule].fill(demand, rule, cost);
     Ok(choose_quota(snapshot, demand, claims))
 }

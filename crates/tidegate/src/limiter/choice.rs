@@ -15,7 +15,7 @@ use crate::{
     active_rule::ActiveRule,
     carry_over::{Counted, History, spent_at, under_new_limit},
     demand::{Demand, FormerCounter},
-    limits::{OWN, Scope, ScopeId},
+    rules::{OWN, Scope, ScopeId},
     standing::Source,
 };
 

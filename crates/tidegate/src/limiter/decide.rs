@@ -1,11 +1,12 @@
 //! The one operation behind every way of asking: decide a list of demands together.
 
-use std::{any::Any, net::IpAddr, slice, sync::Arc};
+use std::{net::IpAddr, slice, sync::Arc};
 
 use futures_util::FutureExt;
-use tidegate_core::{Key, Op, Reading};
+use http::request::Parts;
+use tidegate_core::{Op, Reading};
 
-use super::{decision::Decision, error::Error, snapshot::Snapshot};
+use super::{decision::Decision, error::Error, hook::Refusal, snapshot::Snapshot};
 use crate::{
     active_rule::run_in_memory,
     demand::{Demand, Failure},
@@ -17,7 +18,7 @@ use crate::{
 #[derive(Clone, Copy)]
 pub(crate) struct Origin<'a> {
     /// The layer's request, for the refusal hook.
-    pub(crate) request: Option<&'a (dyn Any + Send + Sync)>,
+    pub(crate) request: Option<&'a Parts>,
     pub(crate) client: Option<&'a IpAddr>,
     /// A waiter will ask again, so its refusals are not reported.
     pub(crate) is_waiting: bool,
@@ -27,8 +28,6 @@ impl Origin<'_> {
     /// A direct call, which has no request.
     pub(crate) const DIRECT: Self = Self { request: None, client: None, is_waiting: false };
 }
-
-pub(crate) type RefusalHook = Box<dyn Fn(&Decision, &Key, &Origin<'_>) + Send + Sync>;
 
 /// Charges or peeks at all of `demands`, and says whether their request is admitted.
 pub(super) async fn decide(
@@ -189,7 +188,15 @@ fn conclude_refusal(
             snapshot.rules[demand.rule].count(demand, verdict);
         }
         if let Some(hook) = &snapshot.backend.on_refusal {
-            let call = |demand: &Demand| hook(&Decision::of(snapshot, demand), &demand.key, origin);
+            let call = |demand: &Demand| {
+                let (decision, key) = (&Decision::of(snapshot, demand), &demand.key);
+                hook(&Refusal {
+                    decision,
+                    key,
+                    request: origin.request,
+                    client: origin.client.copied(),
+                });
+            };
             match admitted {
                 true => demands.iter().filter(|demand| !demand.reading.ok).for_each(call),
                 false => call(Demand::tightest(demands)),

@@ -13,7 +13,7 @@ use tidegate_core::Micros;
 use super::snapshot::Snapshot;
 use crate::{
     demand::Demand,
-    policy::Policy,
+    rules::Policy,
     standing::{Source, Standing},
 };
 

@@ -6,9 +6,9 @@ use tidegate_core::{CheckError, ConfigError, StoreError};
 
 use super::{
     decision::{Admitted, Decision},
-    snapshot::{Attachment, Snapshot},
+    snapshot::Snapshot,
 };
-use crate::{cause::Cause, demand::Failure, policy::Policy};
+use crate::{cause::Cause, demand::Failure, request::Caller, rules::Policy};
 
 /// Why a request did not pass. In an Axum handler, `?` turns it into the layer's own response.
 ///
@@ -32,8 +32,8 @@ pub(crate) struct Details {
     pub(crate) rule: Option<(Arc<Snapshot>, usize)>,
     /// Where the key stands, for a refusal.
     pub(crate) decision: Option<Decision>,
-    /// What the layer needs to know of the request in order to answer it.
-    pub(crate) attachment: Option<Attachment>,
+    /// Who sent the request, which decides the form of the response.
+    pub(crate) caller: Caller,
 }
 
 /// Turns a refusal into the `Err`.
@@ -68,7 +68,7 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(cause: Cause) -> Self {
-        Self(Box::new(Details { cause, rule: None, decision: None, attachment: None }))
+        Self(Box::new(Details { cause, rule: None, decision: None, caller: Caller::default() }))
     }
 
     #[cold]

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     demand::{Demand, Failure},
-    policy::Queue,
+    rules::Queue,
     runtime,
 };
 

@@ -1,4 +1,4 @@
-//! Rules joined to a store. Nothing here knows of HTTP.
+//! Rules joined to a store.
 
 mod admission;
 mod all;
@@ -10,8 +10,10 @@ mod decide;
 mod decision;
 mod error;
 mod holding;
+mod hook;
 mod last_plans;
 mod lease;
+mod live;
 mod permit;
 mod query;
 mod receipt;
@@ -31,15 +33,16 @@ pub(crate) use decision::whole_seconds;
 pub use decision::{Admitted, Decision};
 pub(crate) use error::admitted;
 pub use error::{Error, ErrorKind};
+pub use hook::Refusal;
+use live::LiveRules;
 pub use permit::Permit;
 pub(crate) use permit::WeakPermit;
 pub use query::Query;
 pub use receipt::Receipt;
-use reload::LiveRules;
-pub(crate) use reload::RuleSet;
-use snapshot::Attachment;
 pub(crate) use snapshot::Snapshot;
-use tidegate_core::{ConfigError, Op, Quota, ToKey};
+use tidegate_core::{Op, Quota, ToKey};
+
+use crate::rules::Rules;
 
 /// Rules and their counters. Clones share the counters and are cheap.
 ///
@@ -66,6 +69,16 @@ use tidegate_core::{ConfigError, Op, Quota, ToKey};
 pub struct Limiter(Arc<LiveRules>);
 
 impl Limiter {
+    /// A limiter with counters of its own, in memory.
+    pub fn new(rules: Rules) -> Self {
+        Self::builder(rules).build()
+    }
+
+    /// A limiter with another store or clock.
+    pub fn builder(rules: Rules) -> LimiterBuilder {
+        LimiterBuilder::new(rules)
+    }
+
     /// The rules in force.
     #[inline]
     pub(crate) fn snapshot(&self) -> Arc<Snapshot> {
@@ -77,17 +90,6 @@ impl Limiter {
         self.0.require(rule).ok_or_else(|| Error::unknown_rule(rule))
     }
 
-    /// Puts `rules` in force, and returns the source of those that they replace.
-    pub(crate) fn swap(&self, rules: RuleSet) -> Result<Attachment, ConfigError> {
-        self.0.swap(rules)
-    }
-
-    /// A way to reach the limiter for as long as something else keeps it.
-    pub(crate) fn downgrade(&self) -> impl Fn() -> Option<Self> + Send + use<> {
-        let weak = Arc::downgrade(&self.0);
-        move || weak.upgrade().map(Self)
-    }
-
     /// A rule's own quota in the rules in force, or `None` if its limit is 0.
     ///
     /// # Errors
@@ -95,7 +97,7 @@ impl Limiter {
     /// No rule has this name.
     pub fn quota(&self, rule: &str) -> Result<Option<Quota>, Error> {
         let snapshot = self.snapshot();
-        let rule = snapshot.find(rule).ok_or_else(|| Error::unknown_rule(rule))?;
+        let rule = snapshot.set.find(rule).ok_or_else(|| Error::unknown_rule(rule))?;
         Ok(snapshot.policy(rule).limits.own())
     }
 
@@ -190,6 +192,12 @@ impl Limiter {
     /// As for [`Query::reset`].
     pub async fn reset(&self, rule: &str, key: impl ToKey) -> Result<bool, Error> {
         self.query(rule, key).reset().await
+    }
+}
+
+impl From<Rules> for Limiter {
+    fn from(rules: Rules) -> Self {
+        Self::new(rules)
     }
 }
 

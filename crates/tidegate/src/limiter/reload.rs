@@ -1,108 +1,122 @@
-//! Swapping a limiter's rules while it runs.
+//! Changing a limiter's rules while it runs.
 
-use std::{
-    collections::VecDeque,
-    sync::{Arc, Mutex, MutexGuard, Weak},
+use std::{fmt, panic::AssertUnwindSafe, sync::Arc, time::Duration};
+
+use futures_util::{FutureExt, future::select};
+use tidegate_core::{ConfigError, IntoDuration, micros, parse_window};
+use tidegate_memory::TimeSource;
+
+use super::Limiter;
+use crate::{
+    rules::{Changes, Rules},
+    runtime, telemetry,
 };
 
-use foldhash::HashMap;
-use tidegate_core::{ConfigError, Micros};
-use tidegate_store::lock;
+/// A load that takes longer, and longer than the interval, has failed.
+const LONGEST_LOAD: Duration = Duration::from_secs(30);
 
-use super::{
-    current::Current,
-    snapshot::{Attachment, Backend, Snapshot},
-};
-use crate::{active_rule::ActiveRule, carry_over::spent_at, policy::Policy};
-
-/// How many removed rules are remembered, in case they come back with other settings.
-const MOST_REMOVED: usize = 1_024;
-
-/// A set of rules as the limiter takes it.
-pub(crate) struct RuleSet {
-    pub(crate) policies: Arc<[Policy]>,
-    /// The layer's side, which travels with each snapshot.
-    pub(crate) attachment: Attachment,
-    /// What the set was made from, which a swap hands back for comparison.
-    pub(crate) source: Attachment,
-}
-
-/// The snapshot in force, and what it takes to make the next one.
-pub(super) struct LiveRules {
-    pub(super) current: Current,
-    state: Mutex<State>,
-}
-
-struct State {
-    source: Attachment,
-    /// The names that layers and status routes hold.
-    required: Vec<Weak<str>>,
-    /// Oldest first, each with the time of its removal.
-    removed: VecDeque<(Micros, ActiveRule)>,
-}
-
-impl LiveRules {
-    pub(super) fn new(rules: RuleSet, backend: Backend) -> Self {
-        let active = rules.policies.iter().map(|policy| ActiveRule::new(policy, &backend.memory));
-        let snapshot = Snapshot::new(active.collect(), rules.attachment, Arc::new(backend));
-        let state = State { source: rules.source, required: Vec::new(), removed: VecDeque::new() };
-        Self { current: Current::new(&snapshot), state: Mutex::new(state) }
+impl Limiter {
+    /// Puts `rules` in force for this limiter, its clones and its layers, and says what changed.
+    ///
+    /// A request sees the old rules or the new, never a mix. What clients have used stays used,
+    /// and their penalties stand, even under another window or algorithm.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), tidegate::Error> {
+    /// use tidegate::{Limiter, Rule, Rules};
+    ///
+    /// let api = |limit| Rules::builder().rule("api", Rule::new(limit, "1m")).build();
+    /// let limiter = Limiter::new(api(100)?);
+    /// limiter.query("api", "user-7").cost(8).limit().await?;
+    ///
+    /// assert_eq!(limiter.reload(api(10)?)?.changed, ["api"]);
+    /// assert_eq!(limiter.peek("api", "user-7").await?.remaining(), 2);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// `rules` lacks one that a layer or a status route names. Nothing changes then.
+    pub fn reload(&self, rules: Rules) -> Result<Changes, ConfigError> {
+        self.apply(rules).inspect_err(|error| telemetry::reload_failed(error, true))
     }
 
-    /// The name of `rule`, if there is one. No swap can drop the rule while the name is held.
-    pub(super) fn require(&self, rule: &str) -> Option<Arc<str>> {
-        let mut state = self.state();
-        self.current.load().find(rule)?;
-        let mut held = state.required.iter().filter_map(Weak::upgrade);
-        held.find(|name| **name == *rule).or_else(|| {
-            let name = Arc::from(rule);
-            state.required.retain(|name| name.strong_count() > 0);
-            state.required.push(Arc::downgrade(&name));
-            Some(name)
-        })
+    fn apply(&self, rules: Rules) -> Result<Changes, ConfigError> {
+        let old = self.0.swap(rules.0.clone())?;
+        let changes = Changes::between(&old, &rules.0);
+        telemetry::reloaded((!changes.is_empty()).then_some(&changes));
+        Ok(changes)
     }
 
-    /// Puts `rules` in force, and returns the source of those that they replace.
-    pub(super) fn swap(&self, rules: RuleSet) -> Result<Attachment, ConfigError> {
-        let mut state = self.state();
-        let by_name: HashMap<&str, &Policy> =
-            rules.policies.iter().map(|it| (&*it.name, it)).collect();
-        let mut required = state.required.iter().filter_map(Weak::upgrade);
-        if let Some(name) = required.find(|name| !by_name.contains_key(&**name)) {
-            let reason = "a layer or a status route names this rule, so it must stay; \
-                `enabled = false` turns it off";
-            return Err(ConfigError::new("rules", reason).in_rule(&name));
+    /// [Reloads](Limiter::reload) what `load` returns, after each `interval`, until the limiter and
+    /// its layers are dropped.
+    ///
+    /// A load that fails, panics or takes over 30 s (or the interval, if that is longer) keeps the
+    /// rules as they are. It is logged once, until a load succeeds or fails in another way.
+    ///
+    /// ```no_run
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), tidegate::Error> {
+    /// use tidegate::{Limiter, Rules};
+    ///
+    /// let limiter = Limiter::new(Rules::from_file("rules.toml")?);
+    /// limiter.reload_every("5s", || async { Rules::from_file("rules.toml") })?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// The interval is not from 1 ms to 366 days, or there is no Tokio runtime to run the task. On
+    /// WebAssembly, call [`Limiter::reload`] from a request.
+    pub fn reload_every<Loading, E>(
+        &self,
+        interval: impl IntoDuration,
+        mut load: impl FnMut() -> Loading + Send + 'static,
+    ) -> Result<(), ConfigError>
+    where
+        Loading: Future<Output = Result<Rules, E>> + Send,
+        E: fmt::Display,
+    {
+        let interval = Duration::from_micros(parse_window("reload_every", interval)?);
+        if !runtime::can_spawn_here() {
+            let reason =
+                "it needs a Tokio runtime for its task; without one, call `reload` yourself";
+            return Err(ConfigError::new("reload_every", reason));
         }
-
-        let old = self.current.load();
-        let (Backend { memory, time, .. }, removed) = (&*old.backend, &mut state.removed);
-        let now = time.now();
-        let successor = |policy: &Policy| match old.find(&policy.name) {
-            Some(rule) => old.rules[rule].followed_by(policy, now),
-            None => match removed.iter().position(|(_, rule)| rule.policy.name == policy.name) {
-                Some(place) => {
-                    removed.remove(place).expect("it was just found").1.followed_by(policy, now)
+        let (weak, time) = (Arc::downgrade(&self.0), self.snapshot().backend.time.clone());
+        let mut due_at = time.now() + micros(interval);
+        runtime::spawn(async move {
+            let mut last_failure = None;
+            loop {
+                pause(&time, interval, due_at).await;
+                let Some(limiter) = weak.upgrade().map(Self) else { return };
+                let loading = AssertUnwindSafe(async { load().await.map_err(|it| it.to_string()) });
+                let loaded =
+                    match runtime::within(interval.max(LONGEST_LOAD), loading.catch_unwind()).await
+                    {
+                        Some(loaded) => {
+                            loaded.unwrap_or_else(|_| Err("the load panicked".to_owned()))
+                        }
+                        None => Err("the load timed out".to_owned()),
+                    };
+                let failure =
+                    loaded.and_then(|it| limiter.apply(it).map_err(|it| it.to_string())).err();
+                if let Some(reason) = &failure {
+                    telemetry::reload_failed(reason, failure != last_failure);
                 }
-                None => ActiveRule::new(policy, memory),
-            },
-        };
-        let active = rules.policies.iter().map(successor).collect();
-        let dropped = old.rules.iter().filter(|rule| !by_name.contains_key(&*rule.policy.name));
-        removed.extend(dropped.map(|rule| (now, rule.clone())));
-        removed.retain(|(removed_at, rule)| {
-            let spent =
-                rule.all_kinds(rule.policy.quota).into_iter().map(|it| spent_at(&it, *removed_at));
-            spent.max().is_some_and(|spent_at| now < rule.forgets_at(spent_at))
+                (last_failure, due_at) = (failure, time.now() + micros(interval));
+            }
         });
-        removed.drain(..removed.len().saturating_sub(MOST_REMOVED));
-        memory.drop_unused_tables(now);
-
-        self.current.store(&Snapshot::new(active, rules.attachment, old.backend.clone()));
-        old.backend.waiters.nudge_all();
-        Ok(std::mem::replace(&mut state.source, rules.source))
+        Ok(())
     }
+}
 
-    fn state(&self) -> MutexGuard<'_, State> {
-        lock(&self.state)
+/// Sleeps for `interval` on the runtime's timer, or until a test's clock is moved to `due_at`.
+async fn pause(time: &TimeSource, interval: Duration, due_at: u64) {
+    let timer = std::pin::pin!(runtime::sleep(interval));
+    match time.supplied_now() {
+        Some(_) => drop(select(timer, time.sleep_until(due_at)).await),
+        None => timer.await,
     }
 }

@@ -1,21 +1,18 @@
 //! A limiter's rules at one moment. A request keeps the snapshot that it began with.
 
-use std::{any::Any, sync::Arc};
+use std::sync::Arc;
 
-use foldhash::HashMap;
 use tidegate_core::Op;
 use tidegate_memory::{MemoryStore, TimeSource, Waiters};
 
-use super::{decide::RefusalHook, last_plans::LastPlans, lease::Releases};
+use super::{hook::RefusalHook, last_plans::LastPlans, lease::Releases};
 use crate::{
     active_rule::{ActiveRule, run_in_memory},
     demand::{Demand, Failure},
-    policy::Policy,
     remote::Remote,
+    request::Diagnosis,
+    rules::{Policy, RuleSet},
 };
-
-/// A value that the limiter carries for a module above it, and never looks into.
-pub(crate) type Attachment = Arc<dyn Any + Send + Sync>;
 
 /// What a limiter keeps whatever its rules.
 pub(crate) struct Backend {
@@ -23,6 +20,7 @@ pub(crate) struct Backend {
     pub(crate) waiters: Waiters,
     pub(crate) releases: Releases,
     pub(crate) last_plans: LastPlans,
+    pub(crate) diagnosis: Diagnosis,
     pub(crate) memory: MemoryStore,
     /// With none, the counters are those in `memory`.
     pub(crate) remote: Option<Remote>,
@@ -33,32 +31,13 @@ pub(crate) struct Backend {
 #[derive(Clone)]
 #[repr(align(64))]
 pub(crate) struct Snapshot {
+    pub(crate) set: Arc<RuleSet>,
+    /// In the order of the set's policies.
     pub(crate) rules: Arc<[ActiveRule]>,
     pub(crate) backend: Arc<Backend>,
-    /// The layer's side of the rules.
-    pub(crate) attachment: Attachment,
-    by_name: Arc<HashMap<Arc<str>, usize>>,
 }
 
 impl Snapshot {
-    pub(super) fn new(
-        rules: Arc<[ActiveRule]>,
-        attachment: Attachment,
-        backend: Arc<Backend>,
-    ) -> Self {
-        let by_name = rules.iter().map(|rule| rule.policy.name.clone()).zip(0..).collect();
-        Self { rules, backend, attachment, by_name: Arc::new(by_name) }
-    }
-
-    #[inline]
-    pub(crate) fn find(&self, rule: &str) -> Option<usize> {
-        match self.rules.len() {
-            // Comparing a few names is quicker than hashing one.
-            ..=4 => self.rules.iter().position(|it| *it.policy.name == *rule),
-            _ => self.by_name.get(rule).copied(),
-        }
-    }
-
     #[inline]
     pub(crate) fn policy(&self, rule: usize) -> &Policy {
         &self.rules[rule].policy

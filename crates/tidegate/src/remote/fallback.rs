@@ -15,7 +15,7 @@ use super::{
 use crate::{
     active_rule::{ActiveRule, run_in_memory},
     demand::{Demand, Failure},
-    policy::OnStoreError,
+    rules::OnStoreError,
     runtime,
     standing::Source,
 };

@@ -1,13 +1,17 @@
 //! Collecting rules and the HTTP settings that they share.
 
-use std::{collections::HashSet, sync::Arc};
+use std::sync::Arc;
 
+use foldhash::HashMap;
 use tidegate_core::{ConfigError, DEFAULT_IPV6_PREFIX};
 
-use super::{Rules, rule::Rule, validate};
-use crate::http::{
-    BodyStyle, HeaderStyle, HttpRule, HttpRules, Proxies, RouteTable, Spelling, Style,
+use super::{
+    RuleSet, Rules,
+    rule::Rule,
+    style::{BodyStyle, HeaderStyle, Style},
+    validate,
 };
+use crate::request::{Proxies, RouteTable, Spelling};
 
 /// Collects rules and settings. Nothing is validated before [`RulesBuilder::build`].
 #[derive(Clone, Debug, Default)]
@@ -107,34 +111,33 @@ impl RulesBuilder {
         let ipv6_prefix =
             validate::ipv6_prefix("ipv6_prefix", self.http.ipv6_prefix, DEFAULT_IPV6_PREFIX)?;
 
-        let (mut policies, mut rules, mut everywhere) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut names, mut routed) = (HashSet::new(), RouteTable::new(Spelling::Any));
+        let (mut policies, mut everywhere) = (Vec::new(), Vec::new());
+        let (mut by_name, mut routed) = (HashMap::default(), RouteTable::new(Spelling::Any));
         for (index, (name, rule)) in self.rules.iter().enumerate() {
             let in_rule = |error: ConfigError| error.in_rule(name);
-            let (policy, http) = validate::validate(name, rule, ipv6_prefix).map_err(in_rule)?;
-            if !names.insert(name) {
+            let policy = validate::validate(name, rule, ipv6_prefix).map_err(in_rule)?;
+            if by_name.insert(policy.name.clone(), index).is_some() {
                 return Err(in_rule(ConfigError::new("name", "two rules have this name")));
             }
             routed.add_all("routes", &rule.routes, index).map_err(in_rule)?;
             if rule.routes.is_empty() && !rule.manual {
                 everywhere.push(index);
             }
-            policies.push(policy);
-            rules.push(http);
+            policies.push(Arc::new(policy));
         }
         self.rules.iter_mut().for_each(|(_, rule)| rule.routes.shrink_to_fit());
         self.rules.shrink_to_fit();
         routed.shrink_to_fit();
-        let http = Arc::new(HttpRules {
-            has_closures: rules.iter().any(HttpRule::has_closures),
-            has_refunds: rules.iter().any(HttpRule::has_refunds),
-            rules: rules.into(),
+        Ok(Rules(Arc::new(RuleSet {
+            has_closures: policies.iter().any(|policy| policy.has_closures()),
+            has_refunds: policies.iter().any(|policy| policy.has_refunds()),
+            policies: policies.into(),
+            by_name,
             everywhere: everywhere.into(),
             routed,
             proxies,
             style,
-            diagnosis: Default::default(),
-        });
-        Ok(Rules { policies: policies.into(), http, source: Arc::new(self) })
+            source: self,
+        })))
     }
 }

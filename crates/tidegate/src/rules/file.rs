@@ -15,15 +15,14 @@ use toml_parser::{
 
 use super::{
     builder::{HttpSettings, RulesBuilder},
+    policy::OnStoreError,
     rule::{Rule, Target},
+    style::{BodyStyle, HeaderStyle},
     terms::Terms,
     validate::{in_override, in_plan},
     value::{at_least_one, instant, list},
 };
-use crate::{
-    http::{BodyStyle, HeaderStyle, Identity, KeyBy, parse_range},
-    policy::OnStoreError,
-};
+use crate::request::{Identity, KeyBy, parse_range};
 
 const HTTP_FIELDS: &[&str] =
     &["trusted_proxies", "client_ip_header", "ipv6_prefix", "headers", "body"];

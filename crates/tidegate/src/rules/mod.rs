@@ -1,9 +1,12 @@
 //! Named rules, from code or from a file.
 
 mod builder;
+mod changes;
 mod file;
-mod reload;
+mod limits;
+mod policy;
 mod rule;
+mod style;
 mod terms;
 mod validate;
 mod value;
@@ -17,16 +20,18 @@ use std::{
 };
 
 pub use builder::RulesBuilder;
-pub use reload::Changes;
+pub use changes::Changes;
+use foldhash::HashMap;
+pub(crate) use limits::{Limit, Limits, OWN, Scope, ScopeId, ScopesInUse};
+pub use policy::OnStoreError;
+pub(crate) use policy::{Cost, Policy, Queue, QuotaFn};
 pub use rule::Rule;
+pub(crate) use style::{BodyKind, Style};
+pub use style::{BodyStyle, HeaderStyle};
 pub use terms::Terms;
 use tidegate_core::{ConfigError, value::deserialize_table};
 
-use crate::{
-    http::HttpRules,
-    limiter::{Limiter, LimiterBuilder, RuleSet},
-    policy::Policy,
-};
+use crate::request::{Proxies, RouteTable};
 
 /// A validated set of named rules. It is cheap to clone and holds no counters.
 ///
@@ -43,10 +48,32 @@ use crate::{
 ///
 /// It also deserializes from any self-describing format, in the shape of the rules file.
 #[derive(Clone)]
-pub struct Rules {
-    policies: Arc<[Policy]>,
-    http: Arc<HttpRules>,
-    source: Arc<RulesBuilder>,
+pub struct Rules(pub(crate) Arc<RuleSet>);
+
+/// What is worked out once for a set of rules. A rule is known by its index in `policies`.
+pub(crate) struct RuleSet {
+    pub(crate) policies: Box<[Arc<Policy>]>,
+    by_name: HashMap<Arc<str>, usize>,
+    /// The rules that have no routes and are not manual.
+    pub(crate) everywhere: Box<[usize]>,
+    pub(crate) routed: RouteTable,
+    pub(crate) proxies: Proxies,
+    pub(crate) style: Style,
+    /// Whether any rule has a closure, which may want the request's `ClientIp`.
+    pub(crate) has_closures: bool,
+    pub(crate) has_refunds: bool,
+    source: RulesBuilder,
+}
+
+impl RuleSet {
+    #[inline]
+    pub(crate) fn find(&self, name: &str) -> Option<usize> {
+        match self.policies.len() {
+            // Comparing a few names is quicker than hashing one.
+            ..=4 => self.policies.iter().position(|policy| *policy.name == *name),
+            _ => self.by_name.get(name).copied(),
+        }
+    }
 }
 
 impl Rules {
@@ -91,38 +118,14 @@ impl Rules {
 
     /// Opens the rules again, to add the closures that a file cannot hold.
     pub fn into_builder(self) -> RulesBuilder {
-        Arc::unwrap_or_clone(self.source)
+        Arc::try_unwrap(self.0).map_or_else(|shared| shared.source.clone(), |set| set.source)
     }
 }
 
-impl Limiter {
-    /// A limiter with counters of its own, in memory.
-    pub fn new(rules: Rules) -> Self {
-        Self::builder(rules).build()
-    }
-
-    /// A limiter with another store or clock.
-    pub fn builder(rules: Rules) -> LimiterBuilder {
-        LimiterBuilder::new(rules.into())
-    }
-}
-
-/// No rules, for a limiter that gets them by a [reload](Limiter::reload).
+/// No rules, for a limiter that gets them by a [reload](crate::Limiter::reload).
 impl Default for Rules {
     fn default() -> Self {
         RulesBuilder::default().compile().expect("the default settings are valid")
-    }
-}
-
-impl From<Rules> for RuleSet {
-    fn from(Rules { policies, http, source }: Rules) -> Self {
-        Self { policies, attachment: http, source }
-    }
-}
-
-impl From<Rules> for Limiter {
-    fn from(rules: Rules) -> Self {
-        Self::new(rules)
     }
 }
 
@@ -135,6 +138,6 @@ impl<'de> serde::Deserialize<'de> for Rules {
 
 impl fmt::Debug for Rules {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_map().entries(self.policies.iter().map(|rule| (&rule.name, rule.quota))).finish()
+        f.debug_map().entries(self.0.policies.iter().map(|rule| (&rule.name, rule.quota))).finish()
     }
 }

@@ -6,11 +6,11 @@ use http::{request, response};
 use tidegate_core::{Algorithm, IntoDuration, Key, Period, Quota, ToKey};
 use tidegate_memory::{Bounds, WhenFull};
 
-use super::terms::Terms;
-use crate::{
-    http::{Callback, Cost, KeyBy, OfRequest, QuotaFn, ResponseTest},
-    policy::OnStoreError,
+use super::{
+    policy::{Callback, Cost, OnStoreError, QuotaFn, ResponseTest},
+    terms::Terms,
 };
+use crate::request::{KeyBy, OfRequest};
 
 /// Whom an override is for.
 #[derive(Clone, PartialEq)]

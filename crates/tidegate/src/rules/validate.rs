@@ -1,17 +1,17 @@
-//! From a rule as the user describes it to the limiter's side and the layer's.
+//! From a rule as the user describes it to its [`Policy`].
 
 use std::{borrow::Cow, num::NonZeroU32, ops::RangeInclusive, sync::Arc, time::UNIX_EPOCH};
 
 use tidegate_core::{ConfigError, Quota, micros, parse_window};
 
 use super::{
+    limits::{Limit, Limits, Scope},
+    policy::{Cost, Policy, Queue},
     rule::{Rule, Target},
     terms::Terms,
 };
 use crate::{
-    http::{Cost, HttpRule, KeyBy, Ranges, RouteTable, Spelling, check_key, parse_range},
-    limits::{Limit, Limits, Scope},
-    policy::{Policy, Queue},
+    request::{KeyBy, Ranges, RouteTable, Spelling, check_key, parse_range},
     runtime,
 };
 
@@ -29,11 +29,7 @@ pub(super) fn ipv6_prefix(field: &str, bits: Option<u8>, default: u8) -> Result<
     require((32..=128).contains(&bits), field, reason).map(|()| bits)
 }
 
-pub(super) fn validate(
-    name: &str,
-    rule: &Rule,
-    default_prefix: u8,
-) -> Result<(Policy, HttpRule), ConfigError> {
+pub(super) fn validate(name: &str, rule: &Rule, default_prefix: u8) -> Result<Policy, ConfigError> {
     // These are the characters that need no escape in a header, in JSON or in a stored key.
     let is_plain = |c: char| matches!(c, ' '..='~') && !matches!(c, '"' | '\\');
     require(
@@ -76,6 +72,8 @@ pub(super) fn validate(
     }
     let mut exempt_routes = RouteTable::new(Spelling::Exact);
     exempt_routes.add_all("exempt_routes", &rule.exempt_routes, 0)?;
+    let exemptions =
+        rule.exempt_routes.len() + rule.exempt_addresses.len() + rule.exempt_when.len();
     let policy = Policy {
         name: name.into(),
         quota,
@@ -89,10 +87,6 @@ pub(super) fn validate(
         message: rule.message.as_deref().map(Into::into),
         on_store_error: rule.on_store_error,
         bounds: rule.bounds,
-    };
-    let exemptions =
-        rule.exempt_routes.len() + rule.exempt_addresses.len() + rule.exempt_when.len();
-    let http = HttpRule {
         key: rule.key.as_ref().map(KeyBy::validated).transpose()?,
         plan: rule.plan.clone(),
         cost: rule.cost.clone(),
@@ -106,11 +100,9 @@ pub(super) fn validate(
             .map(|it| statuses(it))
             .collect::<Result<_, _>>()?,
         refund_when: rule.refund_when.clone(),
-        has_warned_of_missing_key: false.into(),
-        late_lookups: Default::default(),
     };
-    check_key(name, http.key.as_deref().unwrap_or_default());
-    Ok((policy, http))
+    check_key(name, policy.key.as_deref().unwrap_or_default());
+    Ok(policy)
 }
 
 fn queue(rule: &Rule, quota: &Quota) -> Result<Option<Queue>, ConfigError> {

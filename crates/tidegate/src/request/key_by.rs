@@ -27,12 +27,12 @@ pub(crate) fn key_fn<K: ToKey>(
 
 #[derive(Clone, PartialEq)]
 pub(crate) struct KeyPart {
-    pub(super) source: KeySource,
-    pub(super) is_required: bool,
+    pub(crate) source: KeySource,
+    pub(crate) is_required: bool,
 }
 
 #[derive(Clone)]
-pub(super) enum KeySource {
+pub(crate) enum KeySource {
     Address,
     Route,
     Header(HeaderName),

@@ -6,7 +6,8 @@ use bytes::Bytes;
 use http::HeaderValue;
 use tidegate_core::ConfigError;
 
-use crate::limiter::Error;
+// The one name from a later module: a custom body is made from an error, which knows its rules.
+use crate::Error;
 
 /// A family of rate-limit headers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,10 +28,10 @@ pub enum HeaderStyle {
 
 /// The body of a refusal.
 #[derive(Clone, Default)]
-pub struct BodyStyle(pub(super) BodyKind);
+pub struct BodyStyle(pub(crate) BodyKind);
 
 #[derive(Clone, Default)]
-pub(super) enum BodyKind {
+pub(crate) enum BodyKind {
     #[default]
     Json,
     Envelope,
@@ -90,14 +91,14 @@ impl fmt::Debug for BodyStyle {
 
 /// How one set of rules answers.
 pub(crate) struct Style {
-    pub(super) has_x_headers: bool,
+    pub(crate) has_x_headers: bool,
     /// The style that writes `RateLimit-Limit`, `-Remaining` and `-Reset`, if any does.
-    pub(super) plain: Option<HeaderStyle>,
+    pub(crate) plain: Option<HeaderStyle>,
     /// The style that lists every rule, if any does.
-    pub(super) list: Option<HeaderStyle>,
+    pub(crate) list: Option<HeaderStyle>,
     /// How many headers those styles write.
-    pub(super) header_count: usize,
-    pub(super) body: BodyStyle,
+    pub(crate) header_count: usize,
+    pub(crate) body: BodyStyle,
 }
 
 impl Style {

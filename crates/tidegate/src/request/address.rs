@@ -12,7 +12,7 @@ use super::{
 };
 
 /// The headers in which proxies commonly name a client. Advice names the first that a request has.
-pub(super) const ADDRESS_HEADERS: [&str; 11] = [
+pub(crate) const ADDRESS_HEADERS: [&str; 11] = [
     "x-forwarded-for",
     "x-real-ip",
     "forwarded",
@@ -51,14 +51,14 @@ impl ToKey for ClientIp {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Client {
-    pub(super) address: IpAddr,
-    pub(super) found: Found,
+pub(crate) struct Client {
+    pub(crate) address: IpAddr,
+    pub(crate) found: Found,
 }
 
 /// Where the search for a client ended.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Found {
+pub(crate) enum Found {
     /// At a peer that is not trusted.
     Peer,
     /// At a peer, where the settings or the platform leave no other proxy to ask about.
@@ -78,7 +78,7 @@ pub(super) enum Found {
 impl Client {
     /// Whether the address may be that of a proxy which relays someone else. Such a request gets
     /// none of the address's privileges. This reads every header, so ask only when it matters.
-    pub(super) fn is_relaying(&self, request: &Parts) -> bool {
+    pub(crate) fn is_relaying(&self, request: &Parts) -> bool {
         match self.found {
             Found::Peer | Found::PeerAsIntended | Found::SilentProxy => {
                 shows_a_proxy(&request.headers)
@@ -90,7 +90,7 @@ impl Client {
     }
 
     /// A header with a single address that is public and not this client's.
-    pub(super) fn header_naming_another<'a>(&self, request: &'a Parts) -> Option<&'a str> {
+    pub(crate) fn header_naming_another<'a>(&self, request: &'a Parts) -> Option<&'a str> {
         let mut headers = request.headers.iter();
         let (name, _) = headers.find(|&(name, value)| {
             let is_another = |other: IpAddr| other != self.address && !is_private(other);
@@ -102,14 +102,14 @@ impl Client {
     }
 }
 
-pub(super) fn shows_a_proxy(headers: &HeaderMap) -> bool {
+pub(crate) fn shows_a_proxy(headers: &HeaderMap) -> bool {
     let mut names = headers.keys().map(HeaderName::as_str);
     names.any(|name| ADDRESS_HEADERS.contains(&name) || OTHER_PROXY_HEADERS.contains(&name))
 }
 
 /// A list of `trusted_proxies`.
 #[derive(Clone, Default)]
-pub(super) struct Trust {
+pub(crate) struct Trust {
     ranges: Ranges,
     /// Whether the header counts when there is no peer at all.
     without_peer: bool,
@@ -119,7 +119,7 @@ pub(super) struct Trust {
 
 impl Trust {
     #[inline]
-    pub(super) fn has_anyone(&self) -> bool {
+    pub(crate) fn has_anyone(&self) -> bool {
         self.without_peer || !self.ranges.is_empty()
     }
 }
@@ -127,8 +127,8 @@ impl Trust {
 /// Whose word about the client's address counts, and where to read it.
 pub(crate) struct Proxies {
     /// `None` if `trusted_proxies` is not set.
-    pub(super) trust: Option<Trust>,
-    pub(super) header: HeaderName,
+    pub(crate) trust: Option<Trust>,
+    pub(crate) header: HeaderName,
     syntax: Syntax,
     platform: Option<&'static Platform>,
 }
@@ -152,7 +152,7 @@ impl Proxies {
     }
 
     /// Reads a list of `trusted_proxies`, for use with this header.
-    pub(super) fn parse_trust(&self, peers: &[impl AsRef<str>]) -> Result<Trust, ConfigError> {
+    pub(crate) fn parse_trust(&self, peers: &[impl AsRef<str>]) -> Result<Trust, ConfigError> {
         let is_platform = |peer: &&str| peer.trim().eq_ignore_ascii_case("platform");
         let (platform, ranges): (Vec<&str>, Vec<&str>) =
             peers.iter().map(AsRef::as_ref).partition(is_platform);
@@ -170,7 +170,7 @@ impl Proxies {
     }
 
     #[inline(always)]
-    pub(super) fn find_client(&self, trust: Option<&Trust>, request: &Parts) -> Option<Client> {
+    pub(crate) fn find_client(&self, trust: Option<&Trust>, request: &Parts) -> Option<Client> {
         let peer = peer(&request.extensions).map(|peer| unwrap_ipv4(peer.ip()));
         let direct = |found| peer.map(|address| Client { address, found });
         match (trust, peer, self.platform) {

@@ -13,17 +13,17 @@ use super::{
 use crate::runtime;
 
 /// A look-up of a key or a plan that takes longer has failed.
-pub(super) const LONGEST_LOOKUP: Duration = Duration::from_secs(1);
+pub(crate) const LONGEST_LOOKUP: Duration = Duration::from_secs(1);
 
 /// Why a request has no key.
-pub(super) enum Keyless {
+pub(crate) enum Keyless {
     NoAddress,
     /// A required part is missing.
     Lacks(Box<str>),
 }
 
 /// Gives the key, and whether the address stands in for a part whose look-up ran out of time.
-pub(super) type KeyLookup = BoxFuture<'static, Result<(Key, bool), Keyless>>;
+pub(crate) type KeyLookup = BoxFuture<'static, Result<(Key, bool), Keyless>>;
 
 /// Appends `value` if there is one, and says whether there was.
 #[inline(always)]
@@ -39,7 +39,7 @@ fn append_address(address: Option<&IpAddr>, key: &mut Key) -> Result<(), Keyless
 
 /// Appends the key of a rule that has none of its own: the layer's, or else the address.
 #[inline(always)]
-pub(super) fn append_layers_key(
+pub(crate) fn append_layers_key(
     key_fn: Option<&KeyFn>,
     request: &Parts,
     address: Option<&IpAddr>,
@@ -53,7 +53,7 @@ pub(super) fn append_layers_key(
 
 /// Appends the key of a rule whose `parts` need no look-up.
 #[inline(never)]
-pub(super) fn append_parts(
+pub(crate) fn append_parts(
     parts: &[KeyPart],
     request: &Parts,
     route: Option<&str>,
@@ -70,7 +70,7 @@ impl KeyPart {
     /// Appends the part's value if the request has one that needs no look-up, and says whether it
     /// did. `route` is the rule's own pattern that matched.
     #[inline]
-    pub(super) fn append_value(&self, request: &Parts, route: Option<&str>, key: &mut Key) -> bool {
+    pub(crate) fn append_value(&self, request: &Parts, route: Option<&str>, key: &mut Key) -> bool {
         match &self.source {
             KeySource::Address | KeySource::Async(_) => false,
             KeySource::Route => append(served_route(request).or(route), key),
@@ -99,26 +99,26 @@ impl KeyPart {
         append_address(address, key)
     }
 
-    pub(super) fn is_address(&self) -> bool {
+    pub(crate) fn is_address(&self) -> bool {
         matches!(self.source, KeySource::Address)
     }
 
     #[inline]
-    pub(super) fn needs_lookup(&self) -> bool {
+    pub(crate) fn needs_lookup(&self) -> bool {
         matches!(self.source, KeySource::Async(_))
     }
 
-    pub(super) fn is_closure(&self) -> bool {
+    pub(crate) fn is_closure(&self) -> bool {
         matches!(self.source, KeySource::Sync(_) | KeySource::Async(_))
     }
 
     #[cfg(feature = "axum")]
-    pub(super) fn depends_on_path(&self) -> bool {
+    pub(crate) fn depends_on_path(&self) -> bool {
         matches!(self.source, KeySource::Route | KeySource::Path(_))
     }
 }
 
-pub(super) fn look_up(
+pub(crate) fn look_up(
     parts: &[KeyPart],
     request: &Parts,
     route: Option<&str>,

@@ -5,16 +5,17 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use http::{HeaderName, Version, request::Parts};
+use tidegate_core::{Key, Micros};
 use tidegate_memory::LogThrottle;
 
 use super::{
     address::{ADDRESS_HEADERS, Client, Found, shows_a_proxy},
     forwarded::Syntax,
-    key_by::{KeyPart, KeySource},
+    key_by::{KeyFn, KeyPart, KeySource},
     platform,
     ranges::is_private,
 };
-use crate::{cause::Cause, demand::Demand, limiter::Error, telemetry};
+use crate::{cause::Cause, telemetry};
 
 const NO_ADDRESS: &str = "the request has no client address. Over TCP, serve the app with \
     `into_make_service_with_connect_info::<SocketAddr>()`. On a Unix socket or on Cloudflare \
@@ -25,7 +26,7 @@ const NO_ADDRESS_ON_LAMBDA: &str = "the request has no client address. On AWS La
     write the forwarding headers, so insert the request context's source address as a `SocketAddr` \
     extension, in a layer outside this one";
 
-/// Remembers what has been logged. A reload hands it on.
+/// Remembers what a limiter has logged.
 #[derive(Default)]
 pub(crate) struct Diagnosis {
     has_logged_no_address: AtomicBool,
@@ -35,37 +36,23 @@ pub(crate) struct Diagnosis {
     throttles: [LogThrottle; Found::LaterEntry as usize + 1],
 }
 
-pub(super) fn is_first_time(has_happened: &AtomicBool) -> bool {
+pub(crate) fn is_first_time(has_happened: &AtomicBool) -> bool {
     !has_happened.load(Relaxed) && !has_happened.swap(true, Relaxed)
 }
 
-pub(super) fn take_over(has_happened: &AtomicBool, earlier: &AtomicBool) {
-    has_happened.fetch_or(earlier.load(Relaxed), Relaxed);
-}
-
 impl Diagnosis {
-    pub(super) fn take_over(&self, earlier: &Self) {
-        take_over(&self.has_logged_no_address, &earlier.has_logged_no_address);
-        take_over(&self.has_warned_of_header, &earlier.has_warned_of_header);
-        take_over(&self.has_warned_of_private_peer, &earlier.has_warned_of_private_peer);
-        self.throttles
-            .iter()
-            .zip(&earlier.throttles)
-            .for_each(|(it, earlier)| it.take_over(earlier));
-    }
-
     #[cold]
-    pub(super) fn no_address(&self) -> Error {
+    pub(crate) fn no_address(&self) -> Cause {
         let advice = if platform::is_lambda() { NO_ADDRESS_ON_LAMBDA } else { NO_ADDRESS };
         if is_first_time(&self.has_logged_no_address) {
             tracing::error!(target: "tidegate", "{advice}");
         }
-        Error::new(Cause::NoClientAddress(advice))
+        Cause::NoClientAddress(advice)
     }
 
     /// Warns of the commonest mistake before anyone is refused.
     #[inline]
-    pub(super) fn note_request(&self, client: &Client, header: &HeaderName, request: &Parts) {
+    pub(crate) fn note_request(&self, client: &Client, header: &HeaderName, request: &Parts) {
         if client.found == Found::Peer
             && is_private(client.address)
             && !self.has_warned_of_header.load(Relaxed)
@@ -81,12 +68,12 @@ impl Diagnosis {
         }
     }
 
-    /// Speaks up if `demand`, which `rule` refused, was keyed by what may be a proxy's address.
+    /// Speaks up if `rule` refused the request under what may be a proxy's address.
     /// `header` is the `client_ip_header`.
-    pub(super) fn note_refusal(
+    pub(crate) fn note_refusal(
         &self,
         rule: &str,
-        demand: &Demand,
+        now: Micros,
         client: Client,
         header: &HeaderName,
         request: &Parts,
@@ -106,7 +93,7 @@ impl Diagnosis {
         };
         if is_suspect {
             telemetry::count_proxy_refusal(rule);
-            if self.throttles[found as usize].is_due(demand.reading.now) {
+            if self.throttles[found as usize].is_due(now) {
                 let fix = fix(client, header.as_str(), request);
                 tracing::error!(
                     target: "tidegate",
@@ -172,5 +159,39 @@ pub(crate) fn check_key(rule: &str, parts: &[KeyPart]) {
                  request; key by \"ip\", and list your proxies in `trusted_proxies`",
             );
         }
+    }
+}
+
+/// Warns, once, if `rule` refused `request` under a `key` in which the address stood in for a part.
+/// `parts` are the rule's own, and `layers_key` applies if it has none.
+pub(crate) fn warn_of_missing_key(
+    has_warned: &AtomicBool,
+    rule: &str,
+    key: &Key,
+    parts: Option<&[KeyPart]>,
+    layers_key: Option<&KeyFn>,
+    request: &Parts,
+) {
+    let is_missing = |part: &&KeyPart| {
+        !part.is_address() && !part.append_value(request, None, &mut Key::default())
+    };
+    let missing = match (parts, layers_key) {
+        _ if has_warned.load(Relaxed) => None,
+        (Some(parts), _)
+            if key.address_count() > parts.iter().filter(|it| it.is_address()).count() =>
+        {
+            parts.iter().find(is_missing).map(|part| part.source.to_string())
+        }
+        (None, Some(key_of)) if key_of(request).is_none() => Some("key".into()),
+        _ => None,
+    };
+    if let Some(missing) = missing.filter(|_| is_first_time(has_warned)) {
+        tracing::warn!(
+            target: "tidegate",
+            rule,
+            "a request had no {missing}, so it was counted and refused by its address. If it \
+             should have had one, check that this layer is inside the one that authenticates \
+             or routes; a `required` key makes this an error",
+        );
     }
 }

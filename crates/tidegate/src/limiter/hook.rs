@@ -5,15 +5,17 @@ use std::{fmt, net::IpAddr};
 use http::request::Parts;
 use tidegate_core::Key;
 
-use crate::limiter::{Decision, LimiterBuilder};
+use super::{builder::LimiterBuilder, decision::Decision};
+
+pub(super) type RefusalHook = Box<dyn Fn(&Refusal<'_>) + Send + Sync>;
 
 /// What an [`on_refusal`](LimiterBuilder::on_refusal) hook is told.
 #[derive(Clone, Copy)]
 pub struct Refusal<'a> {
-    decision: &'a Decision,
-    key: &'a Key,
-    request: Option<&'a Parts>,
-    client: Option<IpAddr>,
+    pub(super) decision: &'a Decision,
+    pub(super) key: &'a Key,
+    pub(super) request: Option<&'a Parts>,
+    pub(super) client: Option<IpAddr>,
 }
 
 impl<'a> Refusal<'a> {
@@ -60,10 +62,8 @@ impl LimiterBuilder {
     ///     .build();
     /// # Ok::<(), tidegate::ConfigError>(())
     /// ```
-    pub fn on_refusal(self, hook: impl Fn(&Refusal<'_>) + Send + Sync + 'static) -> Self {
-        self.refusal_hook(Box::new(move |decision, key, origin| {
-            let request = origin.request.and_then(|request| request.downcast_ref());
-            hook(&Refusal { decision, key, request, client: origin.client.copied() });
-        }))
+    pub fn on_refusal(mut self, hook: impl Fn(&Refusal<'_>) + Send + Sync + 'static) -> Self {
+        self.on_refusal = Some(Box::new(hook));
+        self
     }
 }

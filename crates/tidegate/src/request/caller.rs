@@ -10,14 +10,14 @@ const CONNECT_VERSION: HeaderName = HeaderName::from_static("connect-protocol-ve
 
 /// What the form of a refusal depends on in the request.
 #[derive(Clone, Default)]
-pub(super) struct Caller {
-    pub(super) protocol: Protocol,
-    pub(super) is_browser: bool,
+pub(crate) struct Caller {
+    pub(crate) protocol: Protocol,
+    pub(crate) is_browser: bool,
 }
 
 /// Those with a content type answer in the request's own.
 #[derive(Clone, Default)]
-pub(super) enum Protocol {
+pub(crate) enum Protocol {
     #[default]
     Http,
     /// gRPC or gRPC-Web.
@@ -27,7 +27,7 @@ pub(super) enum Protocol {
 }
 
 impl Caller {
-    pub(super) fn of(request: &Parts) -> Self {
+    pub(crate) fn of(request: &Parts) -> Self {
         let Parts { method, headers, uri, .. } = request;
         let posted = if method == Method::POST { headers.get(CONTENT_TYPE) } else { None };
         let protocol = match posted {
@@ -55,7 +55,7 @@ impl Caller {
 }
 
 /// Whether a content type starts with `start`, in any case.
-pub(super) fn starts_with(content_type: &HeaderValue, start: &str) -> bool {
+pub(crate) fn starts_with(content_type: &HeaderValue, start: &str) -> bool {
     content_type
         .as_bytes()
         .get(..start.len())

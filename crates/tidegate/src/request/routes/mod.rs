@@ -9,7 +9,7 @@ mod pattern;
 
 use foldhash::HashMap;
 use http::{Method, request::Parts};
-pub(super) use path::parameter;
+pub(crate) use path::parameter;
 use path::{as_url, decoded, resolved, segments, whole_path};
 pub(crate) use pattern::Spelling;
 use pattern::{Parameter, Reach, Segment, parse_segment, split_method};
@@ -116,7 +116,7 @@ impl RouteTable {
     }
 
     #[inline]
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.nodes.is_empty()
     }
 
