@@ -64,6 +64,35 @@ async fn retry_after_takes_precedence_over_a_reset() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_overloaded_server_and_githubs_graphql_hold_calls_and_are_not_sent_to_again() {
+    for (status, headers) in [
+        (200, "retry-after: 7\n x-ratelimit-resource: graphql\n x-ratelimit-remaining: 9"),
+        (200, "retry-after: 7\n x-ratelimit-resource: graphql"),
+        (529, "retry-after: 7"),
+        (529, "retry-after: 7\n anthropic-ratelimit-requests-remaining: 9"),
+        (502, "retry-after: 7"),
+    ] {
+        let clock = PausedClock::start();
+        let (server, calls) = scripted(clock, vec![reply(status, headers)]);
+        let client = PacingLayer::new().clock(clock).layer(server);
+        let statuses = all_at_once(&client, ["/graphql", "/graphql", "/user"].map(get)).await;
+        assert_eq!(statuses, [Some(status), Some(200), Some(200)]);
+        assert_eq!(*calls.lock().unwrap(), [0, 7_000, 7_000], "{status} {headers}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_that_says_not_to_retry_is_returned_at_once_and_only_its_wait_holds_others() {
+    let clock = PausedClock::start();
+    let (server, calls) = scripted(clock, vec![reply(429, "x-should-retry: false"); 100]);
+    let client = PacingLayer::new().clock(clock).layer(server);
+    assert_eq!(all_at_once(&client, gets(20, "/")).await, [Some(429); 20]);
+    assert_eq!(*calls.lock().unwrap(), [0; 20]);
+
+    assert_eq!(next_call(429, "x-should-retry: false\n retry-after: 7").await, Some(7_000));
+}
+
+#[tokio::test(start_paused = true)]
 async fn what_is_malformed_cached_or_not_about_a_limit_holds_nothing() {
     for (status, headers) in [
         (200, "age: 3\n ratelimit: \"api\";r=0;t=7\n x-ratelimit-remaining: 0"),
@@ -79,6 +108,9 @@ async fn what_is_malformed_cached_or_not_about_a_limit_holds_nothing() {
         (200, "x-ratelimit-remaining: 1\n x-ratelimit-reset: 18446744073709551615s1000ms"),
         (200, "ratelimit: jobs;a=0\n ratelimit-policy: jobs;q=1;qu=\"concurrent-requests\""),
         (202, "retry-after: 7"),
+        (202, "retry-after: 7\n x-ratelimit-resource: core"),
+        (200, "retry-after: 7\n x-ratelimit-remaining: 9"),
+        (200, "retry-after: 7\n x-ratelimit-resource: graphql\n age: 3"),
         (403, "x-ratelimit-remaining: 9\n x-ratelimit-resource: core"),
         (503, "retry-after: soon"),
     ] {

@@ -12,7 +12,7 @@ use axum::{Router, response::IntoResponse};
 use futures_util::future::join_all;
 use http::{Request, StatusCode};
 use tidegate::{
-    HeaderStyle, KeyBy, Limiter, RateLimitLayer, RedisStore, Rule, pacing::PacingLayer,
+    ErrorKind, HeaderStyle, KeyBy, Limiter, RateLimitLayer, RedisStore, Rule, pacing::PacingLayer,
 };
 use tidegate_tests::{Redis, Relay};
 use tokio::time::sleep;
@@ -112,6 +112,41 @@ async fn a_429_without_advice_slows_all_calls_and_is_the_response_of_those_that_
     let sent = calls.lock().unwrap().len();
     assert!((8..=15).contains(&sent), "{sent} calls");
     assert_eq!((statuses[0], statuses[99]), (Some(429), None));
+}
+
+#[tokio::test(start_paused = true)]
+async fn where_every_answer_is_a_429_each_call_in_turn_takes_as_long_as_the_first() {
+    let clock = PausedClock::start();
+    let (server, calls) = scripted(clock, vec![reply(429, ""); 100]);
+    let client = PacingLayer::new().clock(clock).layer(server);
+    for call in 1..=4 {
+        let started = clock.millis();
+        assert_eq!(all_at_once(&client, [get("/")]).await, [Some(429)]);
+        let took = clock.millis() - started;
+        assert!((3_750..=7_504).contains(&took), "call {call} took {took} ms");
+        assert_eq!(calls.lock().unwrap().len(), 5 * call);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_caller_that_does_its_own_retries_is_held_longer_each_time() {
+    let clock = PausedClock::start();
+    let (server, _) = scripted(clock, vec![reply(429, ""); 100]);
+    let client = PacingLayer::new().clock(clock).max_tries(1).layer(server);
+    for _ in 0..5 {
+        assert_eq!(all_at_once(&client, [get("/")]).await, [Some(429)]);
+    }
+    assert!((3_750..=7_504).contains(&clock.millis()), "{} ms", clock.millis());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rule_on_requests_in_flight_is_an_error_at_once() {
+    let limiter = limiter(PausedClock::start(), Rule::in_flight(2));
+    let error = PacingLayer::new().rule(&limiter, "api").unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Config);
+    for words in ["\"api\"", "in_flight", "`Query::hold`"] {
+        assert!(error.to_string().contains(words), "{error}");
+    }
 }
 
 #[tokio::test(start_paused = true)]

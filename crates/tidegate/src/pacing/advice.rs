@@ -35,6 +35,8 @@ pub(super) struct Advice {
     pub(super) is_cached: bool,
     /// Whether a limit kept the request from being served.
     pub(super) is_refusal: bool,
+    /// Whether trying again is of no use, as with an empty balance.
+    pub(super) is_final: bool,
     pub(super) limits: Vec<Limit>,
     pub(super) most_in_flight: Option<u64>,
     /// How long no call should be sent. It takes precedence over the limits' resets.
@@ -68,9 +70,11 @@ impl Advice {
         let is_refusal = status == StatusCode::TOO_MANY_REQUESTS
             || (status == StatusCode::FORBIDDEN && (is_spent || retry_after.is_some()));
         let default_wait = bucket.as_ref().and_then(|(buckets, _)| buckets.default_wait);
+        // GitHub's GraphQL API reports a secondary limit in a 200.
+        let is_limited_ok = status == StatusCode::OK && bucket.is_some() && !is_cached;
         // Elsewhere, as on a 202, `Retry-After` is about one resource and not about a limit.
         let retry_after = retry_after
-            .filter(|_| is_refusal || is_spent || status == StatusCode::SERVICE_UNAVAILABLE)
+            .filter(|_| is_refusal || is_spent || is_limited_ok || status.is_server_error())
             .or(default_wait.filter(|_| is_refusal && !is_spent));
         let scope = SCOPES.into_iter().find(|(name, value, _)| fields.text(name) == Some(value));
         let is_host_wide = scope.map_or(!is_spent, |(.., is_host_wide)| is_host_wide);
@@ -78,12 +82,18 @@ impl Advice {
             status,
             is_cached,
             is_refusal,
+            is_final: fields.text("x-should-retry") == Some("false"),
             limits,
             most_in_flight,
             retry_after,
             bucket,
             is_host_wide,
         }
+    }
+
+    /// Whether the request was refused, and may pass after a wait.
+    pub(super) fn calls_for_retry(&self) -> bool {
+        self.is_refusal && !self.is_final
     }
 
     /// Whether the request was refused under a limit of 0, which no wait would help with.

@@ -150,7 +150,8 @@ impl Budget {
             self.most_in_flight = (most, now + IN_FLIGHT_MEMORY);
         }
         if !is_stale {
-            self.refusals_in_a_row = if advice.is_refusal { self.refusals_in_a_row + 1 } else { 0 };
+            self.refusals_in_a_row =
+                if advice.calls_for_retry() { self.refusals_in_a_row + 1 } else { 0 };
         }
 
         let limits = advice.limits.iter().map(|limit| self.in_calls(limit, overlapping == 0, now));
@@ -188,7 +189,7 @@ impl Budget {
         if advice.is_closed() {
             self.closed_until = now + least_wait.clamp(CLOSED_FOR, LONGEST_HOLD);
         } else {
-            let backoff = if advice.is_refusal { self.backoff(longest) } else { 0 };
+            let backoff = if advice.calls_for_retry() { self.backoff(longest) } else { 0 };
             self.hold(advice.retry_after.unwrap_or(least_wait.max(backoff)), longest, now);
         }
     }

@@ -34,7 +34,7 @@ use http::{Request, Response, header::HOST, request::Parts};
 use lane::InFlight;
 use lanes::{Lanes, Target};
 pub use replay::{CloneBody, Replay};
-use tidegate_core::{BoxFuture, Key, Micros, ToKey, micros};
+use tidegate_core::{BoxFuture, ConfigError, Key, Micros, ToKey, micros};
 use tidegate_memory::{Clock, TimeSource};
 use tower::{Layer, Service, ServiceExt};
 
@@ -50,7 +50,8 @@ const SECOND: Micros = 1_000_000;
 ///   goes alone, to learn.
 /// - After a refusal it waits for `Retry-After`, or else backs off exponentially with jitter. If
 ///   the tries run out, or the wait would be too long, the refusal is the response.
-/// - Only a request whose body can be replayed is sent again.
+/// - Only a request whose body can be replayed is sent again, and none after
+///   `x-should-retry: false`.
 #[derive(Clone)]
 #[must_use]
 pub struct PacingLayer<R = CloneBody> {
@@ -96,8 +97,15 @@ impl<R> PacingLayer<R> {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::UnknownRule`](crate::ErrorKind::UnknownRule) if `limiter` has no such rule.
+    /// [`ErrorKind::UnknownRule`](crate::ErrorKind::UnknownRule) if `limiter` has no such rule, and
+    /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the rule limits requests in flight.
     pub fn rule(mut self, limiter: &Limiter, rule: &str) -> Result<Self, Error> {
+        // A permit must last until the response's body ends, and this layer leaves bodies alone.
+        if limiter.quota(rule)?.is_some_and(|quota| quota.is_in_flight()) {
+            let reason =
+                "pacing needs a rate; to cap calls in flight, use `Query::hold` around each";
+            return Err(ConfigError::new("in_flight", reason).in_rule(rule).into());
+        }
         self.settings.rule = Some((limiter.clone(), limiter.require_rule(rule)?));
         Ok(self)
     }
@@ -217,9 +225,11 @@ where
                 let response = ready.call(request).await.map_err(PacingError::Inner)?;
 
                 let now = settings.time.now();
-                let advice = Advice::of(response.status(), response.headers(), now);
+                let mut advice = Advice::of(response.status(), response.headers(), now);
+                // Backing off did not help this call, so the next does not inherit its pauses.
+                advice.is_final |= tries > 1 && tries == settings.max_tries;
                 settings.lanes.learn(&target, call, &advice, micros(settings.longest_wait), now);
-                match copy.filter(|_| advice.is_refusal) {
+                match copy.filter(|_| advice.calls_for_retry()) {
                     Some(copy) => (body, refusal) = (copy, Some(response)),
                     None => return Ok(response),
                 }
