@@ -1,6 +1,7 @@
 //! Serves the React page, a guestbook behind a limit, and the status route that the page asks.
 //!
 //! `npm ci && npm run page` in this folder, then `cargo run -p examples --example react`.
+//! It takes an address to listen on, and after that `--closed` for a limit of 0.
 
 use std::{
     collections::VecDeque,
@@ -46,8 +47,9 @@ async fn add(State(guestbook): State<Guestbook>, Json(message): Json<Message>) -
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let rules = Rules::builder().rule("messages", Rule::new(3, "10s").route("POST /api/messages"));
-    let layer = RateLimitLayer::new(rules.build()?);
+    let limit = if std::env::args().nth(2).is_some_and(|flag| flag == "--closed") { 0 } else { 3 };
+    let rule = Rule::new(limit, "10s").route("POST /api/messages");
+    let layer = RateLimitLayer::new(Rules::builder().rule("messages", rule).build()?);
     let app = Router::new()
         .route("/api/messages", get(list).post(add).with_state(Guestbook::default()))
         .layer(layer.clone())

@@ -1,59 +1,46 @@
-// The guestbook's data: its messages, the draft, and what became of the last send.
-import { useEffect, useState } from "react";
+// Joins the form to the server and to the tab's storage.
+import { useEffect, useRef, useState } from "react";
+import { cleared, hasFailed, reconciled, reloaded, settled, without, withSend } from "./form.js";
+import type { Form, Message, Outcome } from "./form.js";
 
 const MESSAGES = "/api/messages";
 const TIME_OUT_MS = 10_000;
 const REFRESH_MS = 3_000;
 
-interface Message {
-  id: string;
-  text: string;
-}
-
-/** A send is `unanswered` while nobody knows whether it arrived, and `lost` once the list shows that it did not. */
-export type Outcome = "sending" | "sent" | "limited" | "rejected" | "unanswered" | "lost";
-
-interface Form {
-  draft: string;
-  last?: Message & { outcome: Outcome };
-}
-
 interface Guestbook extends Form {
   messages: Message[];
+  /** Whether the last request for the list failed. */
+  isOffline: boolean;
   edit: (draft: string) => void;
-  /** Sends the draft, and gives the response if one came. */
-  send: () => Promise<Response | undefined>;
+  sendDraft: () => void;
+  /** Sends a message after those that are on their way. */
+  send: (message: Message) => void;
+  discard: (id: string) => void;
 }
 
 /** The form as it was before a reload. Without storage, it starts empty. */
 function restore(): Form {
   try {
-    const form = JSON.parse(sessionStorage.getItem("form") ?? '{"draft":""}') as Form;
-    if (form.last?.outcome === "sent") return { draft: form.draft };
-    if (form.last?.outcome === "sending") form.last.outcome = "unanswered";
-    return form;
+    return reloaded(JSON.parse(sessionStorage.getItem("form") ?? "") as Form);
   } catch {
-    return { draft: "" };
+    return { draft: "", sends: [] };
   }
 }
-
-/** Records what became of the message `id`. Only a message that was sent leaves the box, and newer text stays. */
-const settle = (id: string, outcome: Outcome) => (form: Form): Form => {
-  const { draft, last } = form;
-  if (last?.id !== id || last.outcome === "sent") return form;
-  return { draft: outcome === "sent" && draft.trim() === last.text ? "" : draft, last: { ...last, outcome } };
-};
 
 function outcomeOf(response: Response | undefined): Outcome {
   // A gateway's 502 or 504 can follow a message that was stored.
   if (!response || response.status >= 500) return "unanswered";
-  return response.ok ? "sent" : response.status === 429 ? "limited" : "rejected";
+  if (response.status === 429) return response.headers.has("retry-after") ? "limited" : "closed";
+  return response.ok ? "sent" : "rejected";
 }
 
-export function useGuestbook(): Guestbook {
+/** `checkQuota` is called after each send, and when the server is back. */
+export function useGuestbook(checkQuota: (response?: Response) => unknown): Guestbook {
   const [form, setForm] = useState(restore);
   const [messages, setMessages] = useState<Message[]>([]);
-  const { draft, last } = form;
+  const [isOffline, setIsOffline] = useState(false);
+  const lastPost = useRef(Promise.resolve());
+  const { draft, sends } = form;
 
   useEffect(() => {
     try {
@@ -64,7 +51,7 @@ export function useGuestbook(): Guestbook {
   }, [form]);
 
   useEffect(() => {
-    if (last?.outcome === "sending") return;
+    if (sends.some(({ outcome }) => outcome === "sending")) return;
     const stop = new AbortController();
     let timer: number | undefined;
     async function refresh(): Promise<void> {
@@ -74,37 +61,52 @@ export function useGuestbook(): Guestbook {
         .catch(() => undefined);
       if (stop.signal.aborted) return;
       timer = setTimeout(() => void refresh(), REFRESH_MS);
+      setIsOffline(!list);
       if (!list) return;
       setMessages(list);
-      if (last && list.some(({ id }) => id === last.id)) setForm(settle(last.id, "sent"));
-      else if (last?.outcome === "unanswered") setForm(settle(last.id, "lost"));
+      setForm((form) => reconciled(form, list));
     }
     void refresh();
     return () => {
       stop.abort();
       clearTimeout(timer);
     };
-  }, [last]);
+  }, [sends]);
 
-  async function send(): Promise<Response | undefined> {
+  // By the end of an outage, the quota's own next question can be a minute away.
+  useEffect(() => {
+    if (isOffline) return () => void checkQuota();
+  }, [isOffline, checkQuota]);
+
+  function send({ id, text }: Message): void {
+    setForm((form) => withSend(form, { id, text }));
+    lastPost.current = lastPost.current.then(async () => {
+      const response = await fetch(MESSAGES, {
+        method: "POST",
+        headers: { "content-type": "application/json" },
+        body: JSON.stringify({ id, text }),
+        signal: AbortSignal.timeout(TIME_OUT_MS),
+      }).catch(() => undefined);
+      checkQuota(response);
+      setForm((form) => settled(form, id, outcomeOf(response)));
+    });
+  }
+
+  function sendDraft(): void {
     const text = draft.trim();
     // Another try keeps the id, so the server stores the message once even if both arrive.
-    const isRetry = last?.text === text && last.outcome !== "sent";
-    const id = isRetry ? last.id : crypto.getRandomValues(new Uint32Array(4)).join("-");
-    setForm({ draft, last: { id, text, outcome: "sending" } });
-    const response = await fetch(MESSAGES, {
-      method: "POST",
-      headers: { "content-type": "application/json" },
-      body: JSON.stringify({ id, text }),
-      signal: AbortSignal.timeout(TIME_OUT_MS),
-    }).catch(() => undefined);
-    setForm(settle(id, outcomeOf(response)));
-    return response;
+    const failed = sends.find((send) => send.text === text && hasFailed(send));
+    setForm(cleared);
+    send(failed ?? { id: crypto.getRandomValues(new Uint32Array(4)).join("-"), text });
   }
 
   function edit(draft: string): void {
     setForm((form) => ({ ...form, draft }));
   }
 
-  return { ...form, messages, edit, send };
+  function discard(id: string): void {
+    setForm((form) => without(form, id));
+  }
+
+  return { ...form, messages, isOffline, edit, sendDraft, send, discard };
 }

@@ -1,18 +1,30 @@
 import { RateLimited, RateLimitProvider, useRateLimit, type RateLimit } from "@tidegate/react";
 import { StrictMode, type ReactNode } from "react";
 import { createRoot } from "react-dom/client";
-import { useGuestbook, type Outcome } from "./guestbook.js";
+import { isStranded, type Outcome } from "./form.js";
+import { useGuestbook } from "./guestbook.js";
 
 const RULE = "messages";
+/** In code points, as the server counts. */
+const LONGEST_TEXT = 280;
+const LONGEST_QUOTE = 20;
+
+/** Enough of a message to tell which it is. */
+function quote(text: string): string {
+  const characters = Array.from(new Intl.Segmenter().segment(text), ({ segment }) => segment);
+  return `“${characters.slice(0, LONGEST_QUOTE).join("")}${characters.length > LONGEST_QUOTE ? "…" : ""}”`;
+}
 
 const OUTCOMES: Record<Outcome, (text: string) => ReactNode> = {
-  sending: (text) => <span>Sending “{text}”…</span>,
+  sending: (text) => <span>Sending {quote(text)}…</span>,
   sent: (text) => <span className="sent">Sent: “{text}”</span>,
-  limited: (text) => <span className="failed">Not sent: “{text}” was over the limit.</span>,
-  rejected: (text) => <span className="failed">Not sent: the server did not accept “{text}”.</span>,
-  lost: (text) => <span className="failed">Not sent: “{text}” has not arrived. Please send it again.</span>,
+  gone: (text) => <span className="failed">The server no longer has {quote(text)}. It may have restarted.</span>,
+  limited: (text) => <span className="failed">Not sent: {quote(text)} was over the limit.</span>,
+  closed: (text) => <span className="failed">Not sent: the guestbook was closed when {quote(text)} arrived.</span>,
+  rejected: (text) => <span className="failed">Not sent: the server did not accept {quote(text)}.</span>,
+  lost: (text) => <span className="failed">Not sent: {quote(text)} has not arrived. Please send it again.</span>,
   unanswered: (text) => (
-    <span className="failed">No answer from the server, so “{text}” may not have been sent. It is safe to send it again.</span>
+    <span className="failed">No answer from the server, so {quote(text)} may not have been sent. It is safe to send it again.</span>
   ),
 };
 
@@ -20,6 +32,7 @@ function Quota(): ReactNode {
   const { limit, remaining, error } = useRateLimit(RULE);
   if (error) return <p className="quota">Your quota is unknown: {error.message}. Trying again…</p>;
   if (limit === null || remaining === null) return <p className="quota">Looking up your quota…</p>;
+  if (limit === 0) return null;
   return (
     <p className="quota">
       <meter aria-label="Messages left" max={limit} value={remaining} />
@@ -40,9 +53,10 @@ function refusal({ reason, retryAfter }: RateLimit): ReactNode {
 
 function Guestbook(): ReactNode {
   const { allowed, check } = useRateLimit(RULE);
-  const { draft, last, messages, edit, send } = useGuestbook();
-  const isSending = last?.outcome === "sending";
-  const canSend = allowed && !isSending;
+  const { draft, sends, messages, isOffline, edit, sendDraft, send, discard } = useGuestbook(check);
+  const length = Array.from(draft.trim()).length;
+  const isTooLong = length > LONGEST_TEXT;
+  const canSend = allowed && !isTooLong;
 
   return (
     <main>
@@ -50,7 +64,7 @@ function Guestbook(): ReactNode {
       <form
         onSubmit={(event) => {
           event.preventDefault();
-          void send().then(check);
+          sendDraft();
         }}
       >
         <input
@@ -59,7 +73,8 @@ function Guestbook(): ReactNode {
           required
           pattern=".*\S.*"
           title="Write more than spaces."
-          maxLength={280}
+          aria-describedby="length"
+          aria-invalid={isTooLong}
           value={draft}
           onChange={(event) => {
             edit(event.target.value);
@@ -73,18 +88,46 @@ function Guestbook(): ReactNode {
             if (!canSend || isDoubleClick) event.preventDefault();
           }}
         >
-          {isSending ? "Sending…" : "Send"}
+          Send
         </button>
       </form>
-      <p className="outcome" role="status">
-        {last && OUTCOMES[last.outcome](last.text)}
+      <p id="length" className={isTooLong ? "length failed" : "length"}>
+        <span aria-live="polite">{isTooLong && "Too long: "}</span>
+        {length} / {LONGEST_TEXT} characters
       </p>
-      <Quota />
       <div aria-live="polite">
+        {isOffline && <p className="notice waiting">The server could not be reached. Your draft is kept. Trying again…</p>}
         <RateLimited rule={RULE} fallback={refusal}>
-          <p className="notice">Three messages in any ten seconds.</p>
+          {!isOffline && <p className="notice">Three messages in any ten seconds.</p>}
         </RateLimited>
       </div>
+      <div className="outcomes" role="status">
+        {sends.map((message) => (
+          <p key={message.id}>
+            {OUTCOMES[message.outcome](message.text)}
+            {isStranded(message) && (
+              <span className="choices">
+                <button
+                  aria-disabled={!allowed}
+                  onClick={() => {
+                    if (allowed) send(message);
+                  }}
+                >
+                  Try again
+                </button>
+                <button
+                  onClick={() => {
+                    discard(message.id);
+                  }}
+                >
+                  Discard
+                </button>
+              </span>
+            )}
+          </p>
+        ))}
+      </div>
+      {!isOffline && <Quota />}
       <ul aria-label="Messages">
         {messages.map(({ id, text }) => (
           <li key={id}>{text}</li>

@@ -16,8 +16,9 @@ export const STATUS = "**/api/rate-limit*";
 /** A server of the test's own, which can be stopped and started again on the same port. */
 export async function serve(context) {
   const server = {
-    async start() {
-      server.process = spawn(`${target}/debug/examples/react`, [server.url ? new URL(server.url).host : "127.0.0.1:0"]);
+    async start(...flags) {
+      const address = server.url ? new URL(server.url).host : "127.0.0.1:0";
+      server.process = spawn(`${target}/debug/examples/react`, [address, ...flags]);
       server.url = String(await once(server.process.stdout, "data")).trim();
     },
     stop: () => server.process.kill("SIGKILL") && once(server.process, "exit"),
@@ -40,7 +41,7 @@ export async function open(context, prepare = async () => {}, server = undefined
   page.on("pageerror", assert.fail);
   await prepare(page);
   await page.goto(server.url);
-  const [box, button] = [page.getByRole("textbox"), page.getByRole("button")];
+  const [box, button] = [page.getByRole("textbox"), page.getByRole("button", { name: "Send" })];
   const shows = (text) => page.getByText(text).waitFor();
   async function send(text, outcome = `Sent: “${text}”`) {
     await box.fill(text);
@@ -49,6 +50,9 @@ export async function open(context, prepare = async () => {}, server = undefined
   }
   return { server, page, seen, box, button, shows, send };
 }
+
+/** The texts that the server has, the newest first. */
+export const stored = async (server) => (await (await fetch(`${server.url}/api/messages`)).json()).map(({ text }) => text);
 
 /** Answers the page's posts with `handle`, and leaves its reads of the list alone. */
 export const onPost = (page, handle) =>

@@ -1,9 +1,7 @@
 // The page as a visitor meets it.
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { gate, onPost, open, photograph, STATUS } from "./browser.js";
-
-const stored = async (server) => (await (await fetch(`${server.url}/api/messages`)).json()).map(({ text }) => text);
+import { gate, onPost, open, photograph, STATUS, stored } from "./browser.js";
 
 test("the page counts down, waits and recovers, with the browser's date ten years off", async (context) => {
   const { page, seen, button } = await open(context, (page) =>
@@ -140,7 +138,6 @@ test("a double click posts once, and what is typed during a send stays", async (
   await button.dblclick();
   await shows("Sending “First”");
   await box.fill("Second");
-  await box.press("Enter");
   await photograph(page, "6-sending");
   deliver();
   await shows("Sent: “First”");
