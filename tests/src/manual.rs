@@ -22,6 +22,7 @@ pages! {
     postgres "docs/postgres.md"
     redis "docs/redis.md"
     responses "docs/responses.md"
+    rpc "docs/rpc.md"
     rules "docs/rules.md"
     serverless "docs/serverless.md"
     stores "docs/stores.md"

@@ -1,5 +1,7 @@
 //! Real clients over real sockets.
 
+mod json_rpc;
+
 use std::{net::SocketAddr, sync::Arc};
 
 use axum::{Router, routing::get};
