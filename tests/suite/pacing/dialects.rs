@@ -137,6 +137,7 @@ async fn no_header_value_makes_it_panic() {
         x-ratelimit-remaining x-ratelimit-reset x-ratelimit-bucket x-ratelimit-limit-tokens \
         x-ratelimit-remaining-tokens x-ratelimit-reset-tokens";
     let values = "|0|1|.|1e999|18446744073709551616|999999999999years|0.0000001ns|\t|\
+        18446744073709551615s 1000ms|18446744073709551615s|\
         9999-12-31T23:59:60Z|Fri, 31 Dec 9999 23:59:59 GMT|a;a=999999999999999;c=0;w=0|\
         a;r=0;t=999999999999999|a;q=0;qu=concurrent-requests|a;q=0;qu=x|limit=0,remaining=1";
     let (values, mut rng) = (Vec::from_iter(values.split('|')), fastrand::Rng::with_seed(1));

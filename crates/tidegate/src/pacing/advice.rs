@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use http::{HeaderMap, StatusCode};
 use sfv::{BareItem, Dictionary, FieldType, Item, List, ListEntry, Parser};
-use tidegate_core::{MAX_TIME, Micros, micros};
+use tidegate_core::{IntoDuration, MAX_TIME, Micros, micros};
 
 use super::{
     SECOND,
@@ -16,8 +16,6 @@ use super::{
 /// A reset above this is an epoch time in seconds, not a delay of 30 years.
 const EPOCH_SECONDS: f64 = 1e9;
 const EPOCH_MILLISECONDS: f64 = 1e12;
-/// No duration that a server means is longer, and the parser panics on some that are.
-const LONGEST_DURATION_TEXT: usize = 20;
 
 /// One limit, as a response describes it.
 #[derive(Clone)]
@@ -247,7 +245,7 @@ fn times(count: f64, unit: Micros) -> Micros {
 }
 
 fn duration(text: &str) -> Option<Micros> {
-    (text.len() <= LONGEST_DURATION_TEXT).then(|| humantime::parse_duration(text))?.ok().map(micros)
+    text.into_duration().ok().map(micros)
 }
 
 /// An HTTP date or an RFC 3339 time in UTC.
