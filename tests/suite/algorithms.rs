@@ -123,8 +123,9 @@ async fn a_cost_fits_whole_or_not_at_all(site: Site) {
         assert_eq!(charge(1_000_000).await.unwrap_err().kind(), ErrorKind::CostExceedsCapacity);
         assert!(!limiter.query("api", "key").cost(5).peek().await.unwrap().is_allowed());
         assert!(charge(2).await.unwrap().is_allowed(), "neither started a penalty");
-        assert!(!charge(1).await.unwrap().is_allowed());
         assert!(charge(0).await.unwrap().is_allowed());
+        assert!(!charge(1).await.unwrap().is_allowed());
+        assert!(!charge(0).await.unwrap().is_allowed(), "the penalty bars every cost");
     }
     let limiter = site.limiter(api(Rule::token_bucket(10, "1m")));
     for (cost, is_allowed) in [(8, true), (5, false), (2, true)] {

@@ -80,7 +80,7 @@ impl Record {
             true => self.log.has_room(quota.capacity, *cost, now),
             false => self.counter.fits(quota, *cost, now),
         };
-        *cost == 0 || (self.blocked_until <= now && has_room())
+        self.blocked_until <= now && has_room()
     }
 
     #[inline]

@@ -100,9 +100,10 @@ impl Counter {
     #[inline(always)]
     pub(crate) fn status(self, quota: &Quota, cost: u32, now: Micros) -> (u32, Micros, Micros) {
         with_state!(self, quota, now, |state| {
-            let remaining = u64::from(quota.capacity).saturating_sub(state.used()) as u32;
-            let ready_at = if cost <= remaining { now } else { state.ready_at(cost.into()) };
-            (remaining, state.resets_at(), ready_at)
+            let remaining = u64::from(quota.capacity).checked_sub(state.used());
+            let fits = remaining >= Some(cost.into());
+            let ready_at = if fits { now } else { state.ready_at(cost.into()) };
+            (remaining.unwrap_or(0) as u32, state.resets_at(), ready_at)
         })
     }
 

@@ -138,7 +138,7 @@ local function summarize_log(ask, newest, log, blocked_until)
   end
   if used > limit then frees_at = entry(log, log.count - limit) end
   local blocking = log.count + math.min(ask.cost, limit) - limit - 1
-  local fits_at = blocking >= oldest and ask.cost > 0 and entry(log, blocking) or 0
+  local fits_at = blocking >= oldest and entry(log, blocking) or 0
   return format('%d %d %d %d %d', used, frees_at, newest, fits_at, blocked_until)
 end
 

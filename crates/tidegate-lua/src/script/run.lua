@@ -158,16 +158,14 @@ for position = position, #program, 7 do
       if change ~= 0 then
         new_spent_at, new_first, new_second = select(2, step(ask, change, now, 'always', spent_at, first, second))
       end
-    elseif cost > 0 then
-      if blocked_until > now then
-        ok = false
-      else
-        ok, new_spent_at, new_first, new_second =
-          step(ask, cost, now, op == CHARGE and admitted and 'fitting', spent_at, first, second)
-        -- A shadow rule sees only the requests that the real rules admit.
-        if not ok and op == CHARGE and ask.block_for and (admitted or not ask.shadow) then
-          blocked_until, changed_by = now + ask.block_for, ask
-        end
+    elseif blocked_until > now then
+      ok = false
+    else
+      ok, new_spent_at, new_first, new_second =
+        step(ask, cost, now, op == CHARGE and admitted and cost > 0 and 'fitting', spent_at, first, second)
+      -- A shadow rule sees only the requests that the real rules admit.
+      if not ok and op == CHARGE and ask.block_for and (admitted or not ask.shadow) then
+        blocked_until, changed_by = now + ask.block_for, ask
       end
     end
     if new_spent_at then spent_at, first, second, changed_by = new_spent_at, new_first, new_second, ask end

@@ -10,6 +10,7 @@
 //! It makes about 7,000 calls, on keys that no other run uses. It covers calendar quotas if the
 //! feature `calendar` is on.
 
+mod billing;
 mod calendar;
 mod cases;
 mod leases;
@@ -56,6 +57,7 @@ pub async fn run(store: &dyn Store) -> Result<(), Failure> {
     let subject = Subject::new(store);
     cases::reproduce(&subject).await?;
     scenarios::run(&subject).await?;
+    billing::run(&subject).await?;
     calendar::run(&subject).await?;
     leases::run(&subject).await?;
     random::compare(&subject, 1, 60).await
