@@ -209,6 +209,7 @@ fn calls_that_share_keys_and_a_run_see_each_other() {
             let (op, places) = match rng.u8(..60) {
                 0 => (Op::Reset, first..first + 1),
                 1..=5 => (Op::Peek, first..first + 1),
+                11..=13 => (Op::Credit, first..first + 1),
                 6..=10 if !receipts.is_empty() => {
                     let (place, op) = receipts.pop().unwrap();
                     (op, place..place + 1)

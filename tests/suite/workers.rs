@@ -153,6 +153,15 @@ async fn a_split_rule_admits_its_limit_over_several_objects() {
         assert_eq!(worker.get("/durable/reset/split/all").await, true);
     }
     assert_eq!(worker.workerd.databases("RateLimitObject").len(), 4);
+
+    // Each object is left with 1 of its 10, and its share is 12 or 13.
+    assert_eq!(worker.passes_at_once("/durable/check/split/credited", 40).await, 40);
+    assert_eq!(worker.get("/durable/credit/split/credited/36").await, true);
+    let mut passed = 0;
+    for _ in 0..48 {
+        passed += worker.passes_at_once("/durable/check/split/credited", 1).await;
+    }
+    assert!((44..=46).contains(&passed), "{passed}");
 }
 
 #[tokio::test]

@@ -20,13 +20,19 @@ impl Share {
         Self { index: turn % count, count }
     }
 
+    /// Each part once, in the order of their turns.
+    pub(crate) fn all(parts: u32, quota: &Quota) -> impl Iterator<Item = Self> + use<> {
+        let Self { count, .. } = Self::at_turn(0, parts, quota);
+        (0..count).map(move |index| Self { index, count })
+    }
+
     /// The part that a stamp came from, and the stamp as that part gave it.
     pub(crate) fn of_stamp(stamp: Micros, parts: u32, quota: &Quota) -> (Self, Micros) {
         (Self::at_turn((stamp >> PART_SHIFT) as u32, parts, quota), stamp & ((1 << PART_SHIFT) - 1))
     }
 
     /// The parts' shares add up to `total` exactly.
-    fn of(self, total: u32) -> u32 {
+    pub(crate) fn of(self, total: u32) -> u32 {
         total / self.count + u32::from(self.index < total % self.count)
     }
 

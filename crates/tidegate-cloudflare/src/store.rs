@@ -8,7 +8,7 @@ use std::{
 };
 
 use futures_util::future::{Either, select, try_join_all};
-use tidegate_core::{BoxFuture, Op, Reading, Readings, StoreError, StoreErrorKind};
+use tidegate_core::{Ask, BoxFuture, Op, Reading, Readings, StoreError, StoreErrorKind};
 use tidegate_memory::{Clock, SystemClock};
 use tidegate_store::{Call, Item, Store, no_answer, run_split};
 use worker::{
@@ -68,8 +68,9 @@ impl DurableObjectStore {
     ///
     /// Each object holds an equal share of the limit, so the rule never admits more than its
     /// limit. It may refuse while another object has room, it refuses a cost above one share, and
-    /// `remaining` is an estimate. A penalty holds on the object that refused. No more objects are
-    /// used than the rule's limit or capacity, so give GCRA a burst.
+    /// `remaining` is an estimate. A penalty holds on the object that refused, and a credit is
+    /// shared out equally, whatever each object has in use. No more objects are used than the rule's
+    /// limit or capacity, so give GCRA a burst.
     ///
     /// # Errors
     ///
@@ -87,19 +88,28 @@ impl DurableObjectStore {
     }
 
     async fn run_call(&self, call: &Call) -> Result<Readings, StoreError> {
-        if let (Op::Reset, [item]) = (call.op, &call.items[..])
-            && let Some(split) = self.splits.get(&*item.rule)
-        {
-            let resets =
-                try_join_all((0..split.parts).map(|turn| self.run_in_turn(call, move |_| turn)))
-                    .await?;
-            let ok = resets.iter().any(|readings| readings[0].ok);
-            return Ok(Readings::from_elem(Reading { ok, ..resets[0][0] }, 1));
+        let is_split = |item: &Item| self.splits.contains_key(&*item.rule);
+        if matches!(call.op, Op::Reset | Op::Credit) && call.items.iter().any(is_split) {
+            let items = call.items.iter().map(|item| self.run_on_every_part(call, item));
+            return Ok(try_join_all(items).await?.into());
         }
         self.run_in_turn(call, |split| {
             split.turn.fetch_add((call.op == Op::Charge).into(), Relaxed)
         })
         .await
+    }
+
+    /// Runs one item of `call` on each object that holds a part of it, with its share of the cost.
+    async fn run_on_every_part(&self, call: &Call, item: &Item) -> Result<Reading, StoreError> {
+        let parts = self.splits.get(&*item.rule).map_or(1, |split| split.parts);
+        let run = async |turn: u32, share: Share| {
+            let ask = Ask { cost: share.of(item.ask.cost), ..item.ask };
+            let part = Call::new(call.op, [Item { ask, ..item.clone() }], call.now, call.deadline);
+            Ok(self.run_in_turn(&part, |_| turn).await?[0])
+        };
+        let shares = (0..).zip(Share::all(parts, &item.ask.quota));
+        let readings = try_join_all(shares.map(|(turn, share)| run(turn, share))).await?;
+        Ok(Reading { ok: readings.iter().any(|reading| reading.ok), ..readings[0] })
     }
 
     async fn run_in_turn(

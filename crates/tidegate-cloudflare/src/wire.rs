@@ -24,6 +24,7 @@ enum WireOp {
     Peek,
     Settle(u32, Micros),
     Reset,
+    Credit,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -44,6 +45,7 @@ pub(crate) fn encode_call(call: &Call) -> Option<Vec<u8>> {
         Op::Peek => WireOp::Peek,
         Op::Settle { charged, stamp } => WireOp::Settle(charged, stamp),
         Op::Reset => WireOp::Reset,
+        Op::Credit => WireOp::Credit,
         _ => return None,
     };
     let items = call.items.iter().map(|Item { rule, key, ask }| {
@@ -84,6 +86,7 @@ pub(crate) fn decode_call(bytes: &[u8]) -> Option<Call> {
         WireOp::Peek => Op::Peek,
         WireOp::Settle(charged, stamp) => Op::Settle { charged, stamp },
         WireOp::Reset => Op::Reset,
+        WireOp::Credit => Op::Credit,
     };
     let items = items.into_iter().map(|(rule, key, quota, (cost, shadow, block_for, waited))| {
         let quota = decode_quota(quota, &mut calendars)?;
@@ -129,7 +132,7 @@ mod tests {
     #[test]
     fn calls_keep_their_bytes() {
         let settle = Op::Settle { charged: 3, stamp: 300 };
-        let cases: [(_, &[u8], _, [u8; 5]); 5] = [
+        let cases: [(_, &[u8], _, [u8; 5]); 6] = [
             (Op::Charge, &[0], Quota::fixed_window(7, "1ms"), [0, 7, 232, 7, 7]),
             (Op::Peek, &[1], Quota::sliding_window(7, "1ms"), [1, 7, 232, 7, 7]),
             (settle, &[2, 3, 172, 2], Quota::sliding_log(7, "1ms"), [2, 7, 232, 7, 7]),
@@ -140,6 +143,7 @@ mod tests {
                 [3, 7, 232, 7, 9],
             ),
             (Op::Charge, &[0], Quota::gcra(7, "1ms").unwrap().burst(1), [4, 7, 232, 7, 2]),
+            (Op::Credit, &[4], Quota::fixed_window(7, "1ms"), [0, 7, 232, 7, 7]),
         ];
         for (op, op_bytes, quota, quota_bytes) in cases {
             let ask = Ask { quota: quota.unwrap(), cost: 2, shadow: true, block_for: 4, waited: 5 };

@@ -21,6 +21,9 @@ pub enum Op {
     },
     /// Forgets the key and its penalty.
     Reset,
+    /// Takes up to the item's cost off what is in use now, and leaves a penalty as it is. A sliding
+    /// log loses its newest entries. Permits for requests in flight are left to their holders.
+    Credit,
 }
 
 /// What is asked of one counter.
@@ -28,7 +31,7 @@ pub enum Op {
 pub struct Ask {
     /// The quota to judge by.
     pub quota: Quota,
-    /// The cost. Only a settlement's is ever above the quota's capacity.
+    /// The cost. Only a settlement's or a credit's is ever above the quota's capacity.
     pub cost: u32,
     /// A shadow item never holds back the others.
     pub shadow: bool,

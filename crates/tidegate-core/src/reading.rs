@@ -14,7 +14,7 @@ pub struct Reading {
     /// The time that the store used.
     pub now: Micros,
     /// For a charge or a peek, whether this item's own rule had room; for a reset, whether there
-    /// was live state; for a settlement, `true`.
+    /// was live state; for a settlement or a credit, `true`.
     pub ok: bool,
     /// What is in use.
     pub usage: Usage,

@@ -63,6 +63,10 @@ impl Record {
                 self.settle(ask, charged, stamp, now);
                 true
             }
+            Op::Credit => {
+                self.credit(&ask.quota, ask.cost, now);
+                true
+            }
             Op::Reset => std::mem::take(self).spent_at() > now,
         };
         let usage = match ask.quota.algorithm.keeps_log() {
@@ -126,6 +130,14 @@ impl Record {
         match ask.quota.algorithm {
             Algorithm::SlidingLog => self.log.refund(amount, stamp, now),
             _ => self.counter = self.counter.refund(&ask.quota, amount, charged, stamp, now),
+        }
+    }
+
+    fn credit(&mut self, quota: &Quota, amount: u32, now: Micros) {
+        match quota.algorithm {
+            Algorithm::InFlight | Algorithm::Lease => {}
+            Algorithm::SlidingLog => self.log.credit(amount, now),
+            _ => self.counter = self.counter.credit(quota, amount, now),
         }
     }
 

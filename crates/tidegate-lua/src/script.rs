@@ -9,17 +9,21 @@ const SOURCE: &str = concat!(
     include_str!("script/window.lua"),
     include_str!("script/bucket.lua"),
     include_str!("script/log.lua"),
+    include_str!("script/credit.lua"),
     include_str!("script/asks.lua"),
     include_str!("script/run.lua"),
 );
 
-/// A script's number has a bit for each family of algorithms in it, and one if it is for Upstash.
+/// A script's number has a bit for each family of algorithms in it, one if it can give credits, and
+/// one if it is for Upstash.
 const WINDOWS: usize = 1;
 const BUCKETS: usize = 2;
 const LOGS: usize = 4;
-const FOR_UPSTASH: usize = 8;
+const CREDITS: usize = 8;
+const FOR_UPSTASH: usize = 16;
 /// The families as the source's `--#if` lines name them.
-const FAMILIES: [(&str, usize); 3] = [("windows", WINDOWS), ("buckets", BUCKETS), ("logs", LOGS)];
+const FAMILIES: [(&str, usize); 4] =
+    [("windows", WINDOWS), ("buckets", BUCKETS), ("logs", LOGS), ("credits", CREDITS)];
 /// Without this line Upstash locks the whole database for each run. Redis rejects the flag. It gets
 /// no `#!lua` line at all, so that a server that is out of memory still refuses whom it should.
 const UPSTASH_FIRST_LINE: &str = "#!lua flags=allow-key-locking\n";
@@ -40,6 +44,7 @@ impl Script {
 
     pub(crate) fn of(
         algorithms: impl Iterator<Item = Algorithm>,
+        has_credits: bool,
         is_upstash: bool,
     ) -> &'static Self {
         static SCRIPTS: [OnceLock<Script>; 2 * FOR_UPSTASH] = [const { OnceLock::new() }; _];
@@ -49,7 +54,9 @@ impl Script {
             _ => WINDOWS,
         };
         let server = if is_upstash { FOR_UPSTASH } else { 0 };
-        let number = algorithms.fold(server, |number, algorithm| number | family(algorithm));
+        let credits = if has_credits { CREDITS } else { 0 };
+        let number =
+            algorithms.fold(server | credits, |number, algorithm| number | family(algorithm));
         SCRIPTS[number].get_or_init(|| Self::build(number))
     }
 

@@ -8,7 +8,8 @@
 //! - Each item is then seven characters: its operation, two digits for its key's index in `KEYS`,
 //!   two for its ask's index, `1` if it is the last of its call, and how its key is used: `0` again
 //!   later, `1` for the last time, or `2` by this call alone.
-//!   The operations are `c` (charge), `p` (peek), `r` (reset), `s` (settle) and `t` (test).
+//!   The operations are `c` (charge), `g` (give credit), `p` (peek), `r` (reset), `s` (settle) and
+//!   `t` (test).
 //!   Several rules pass or fail together, so such a call tests all its items before it charges any.
 //! - Each ask has a further argument, in decimal:
 //!   `[limit | edges],[block_for shadow waited charged stamp[ now]]`. A bucket has the limit, and a
@@ -89,7 +90,8 @@ impl<'a> Run<'a> {
     /// The script that this run needs, for Upstash or for any other server.
     pub fn script(&self, is_upstash: bool) -> &'static Script {
         let asks = self.jobs.iter().flat_map(|job| &job.items).map(|(_, ask)| ask);
-        Script::of(asks.map(|ask| ask.quota.algorithm()), is_upstash)
+        let has_credits = self.jobs.iter().any(|job| job.op == Op::Credit);
+        Script::of(asks.map(|ask| ask.quota.algorithm()), has_credits, is_upstash)
     }
 
     fn encode(&self, read_whole: usize) -> Vec<String> {
@@ -107,6 +109,7 @@ impl<'a> Run<'a> {
                 Op::Peek => 'p',
                 Op::Settle { .. } => 's',
                 Op::Reset => 'r',
+                Op::Credit => 'g',
                 _ => unreachable!("the script has every operation of its own release"),
             };
             let tests = (*op == Op::Charge && items.len() > 1).then_some('t');

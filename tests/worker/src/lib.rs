@@ -16,8 +16,9 @@ use futures_util::future::join_all;
 use serde_json::json;
 pub use tidegate::RateLimitObject;
 use tidegate::{
-    DurableObjectStore, Limiter, MemoryStore, Rule, Rules, RulesBuilder, Terms, VercelKvStore,
-    store::{BoxFuture, Call, Readings, Store, StoreError, conformance},
+    DurableObjectStore, Key, Limiter, MemoryStore, Quota, Rule, Rules, RulesBuilder, Terms,
+    VercelKvStore,
+    store::{Ask, BoxFuture, Call, Item, Op, Readings, Store, StoreError, conformance},
 };
 use worker::{Context, Delay, Env, Request, Response, event, js_sys};
 
@@ -117,6 +118,12 @@ async fn serve(path: &str, env: &Env) -> Result<serde_json::Value, Failure> {
             json!(limiter(name, env)?.reload(rules)?.changed)
         }
         [name, "reset", rule, key] => json!(limiter(name, env)?.reset(rule, key).await?),
+        ["durable", "credit", rule, key, amount] => {
+            let ask = Ask::new(Quota::sliding_log(50, "1h")?, amount.parse()?);
+            let item = Item { rule: rule.into(), key: Key::new(key).digest(), ask };
+            let call = Call::new(Op::Credit, [item], None, Duration::from_secs(20));
+            json!(store("durable", env)?.run(&call).await?[0].ok)
+        }
         [name, "refund", rule, key] => {
             let receipt = limiter(name, env)?.query(rule, key).reserve().await?;
             receipt.refund().await.map(|()| json!("refunded"))?

@@ -105,6 +105,12 @@ impl Log {
         }
     }
 
+    /// Removes up to `amount` of the newest live entries.
+    pub(crate) fn credit(&mut self, amount: u32, now: Micros) {
+        self.0.truncate(self.0.len() - self.used(now).min(amount as usize));
+        self.release_slack();
+    }
+
     /// Memory bounds count entries, so a log that was once long must give back its allocation.
     fn release_slack(&mut self) {
         if self.0.capacity() > 32.max(4 * self.0.len()) {

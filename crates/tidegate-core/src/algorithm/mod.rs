@@ -96,6 +96,15 @@ impl Counter {
         }
     }
 
+    /// Takes up to `amount` off what is in use.
+    pub(crate) fn credit(self, quota: &Quota, amount: u32, now: Micros) -> Self {
+        match quota.algorithm.is_bucket() {
+            _ if amount == 0 || self.spent_at <= now => self,
+            true => self.refund(quota, amount, amount, now, now),
+            false => window::credit(self, quota, amount, now),
+        }
+    }
+
     /// What remains, when the window ends or the bucket is empty, and when `cost` can pass.
     #[inline(always)]
     pub(crate) fn status(self, quota: &Quota, cost: u32, now: Micros) -> (u32, Micros, Micros) {

@@ -52,11 +52,22 @@ impl<'a> Window<'a> {
         Self { quota, now, end, current, previous }
     }
 
+    #[inline]
+    fn still_to_run(&self) -> Micros {
+        (self.end - self.now).min(self.quota.window.get())
+    }
+
     /// What still counts of the previous window, scaled by the window.
     #[inline(always)]
     fn carried(&self) -> u128 {
-        let still_to_run = (self.end - self.now).min(self.quota.window.get());
-        u128::from(self.previous) * u128::from(still_to_run)
+        u128::from(self.previous) * u128::from(self.still_to_run())
+    }
+
+    /// The largest count of the previous window, up to its own, that weighs `amount` less now.
+    fn previous_lighter_by(&self, amount: u32) -> u32 {
+        let weight = div_ceil(self.carried(), self.quota.window).saturating_sub(amount.into());
+        let count = self.quota.scaled(weight) / u128::from(self.still_to_run());
+        count.min(self.previous.into()) as u32
     }
 
     #[inline(always)]
@@ -144,4 +155,16 @@ pub(super) fn refund(mut counter: Counter, quota: &Quota, amount: u32, stamp: Mi
         counter.second = counter.second.saturating_sub(amount);
     }
     counter
+}
+
+/// Takes `amount` off this window's count, and the rest off what the previous one's weighs.
+pub(super) fn credit(counter: Counter, quota: &Quota, amount: u32, now: Micros) -> Counter {
+    let window = Window::at(counter, quota, now);
+    let previous = window.previous_lighter_by(amount.saturating_sub(window.current));
+    match quota.algorithm {
+        Algorithm::SlidingWindow if window.end == counter.spent_at => {
+            Counter { first: previous, ..counter }
+        }
+        _ => Counter { first: counter.first.saturating_sub(amount), second: previous, ..counter },
+    }
 }

@@ -4,6 +4,9 @@
 local CLOCK_TOLERANCE = 60 * SECOND
 
 local CHARGE, RESET, SETTLE, TEST = 99, 114, 115, 116 -- c, r, s, t
+--#if credits
+local CREDIT = 103 -- g
+--#end
 local LAST_OF_CALL, MORE_USES, ONE_CALL = 49, 48, 50 -- 1, 0, 2
 
 -- Each key's value as it was read, which becomes its field in the reply.
@@ -140,6 +143,10 @@ for position = position, #program, 7 do
       if is_log then first = select(4, read_log(keys[key])) end
     elseif met_foreign or not spent_at then
       met_foreign, ok = true, false
+    --#if credits
+    elseif op == CREDIT then
+      new_spent_at, new_first, new_second = credit(ask, spent_at, first, second)
+    --#end
     elseif op == SETTLE then
       local change = cost - (ask.charged or 0)
       if ask.is_lease then -- The leases that were charged end, and `cost` new ones start.

@@ -1,5 +1,6 @@
 //! What a quota that is billed by needs of a store: debts, credits and exact refunds.
 
+use futures_util::future::try_join_all;
 use tidegate_core::{Algorithm, Ask, Micros, Op, Quota, Reading};
 
 use super::{Failure, SECOND, START, Subject, expect};
@@ -15,8 +16,13 @@ pub(super) async fn run(subject: &Subject<'_>) -> Result<(), Failure> {
             let quota = Quota::of(algorithm, limit, "1m")?.with_max_cost(limit)?;
             a_cost_of_0_is_refused_in_debt(subject, quota).await?;
             a_cost_of_0_starts_a_penalty_and_waits_it_out(subject, quota).await?;
+            a_credit_takes_off_what_is_in_use(subject, quota).await?;
+            racing_credits_and_charges_all_count(subject, quota).await?;
         }
     }
+    a_credit_lowers_a_sliding_windows_weighted_use(subject).await?;
+    a_credit_takes_a_logs_newest_entries(subject).await?;
+    a_credit_frees_no_permit(subject).await?;
     a_cost_of_0_is_refused_in_debt(subject, Quota::in_flight(10)?.for_shared_store()).await
 }
 
@@ -34,6 +40,10 @@ impl<'a> Account<'a> {
     async fn call(&self, op: Op, cost: u32, at: Micros) -> Result<Reading, Failure> {
         let item = Item { ask: Ask { cost, ..self.item.ask }, ..self.item.clone() };
         Ok(self.subject.call(op, &[item], Some(at)).await?[0])
+    }
+
+    async fn remaining(&self, at: Micros) -> Result<u32, Failure> {
+        Ok(self.call(Op::Peek, 0, at).await?.outcome(&self.item.ask.quota, 0).remaining())
     }
 }
 
@@ -76,4 +86,71 @@ async fn a_cost_of_0_starts_a_penalty_and_waits_it_out(
         })?;
     }
     Ok(())
+}
+
+async fn a_credit_takes_off_what_is_in_use(
+    subject: &Subject<'_>,
+    quota: Quota,
+) -> Result<(), Failure> {
+    let (mut account, limit) = (Account::new(subject, quota), quota.limit());
+    let what = |when: &'static str| move || format!("a credit {when} under {quota:?}");
+    expect(account.call(Op::Credit, 3, START).await?.ok, true, what("on a new key"))?;
+    expect(account.call(Op::Reset, 0, START).await?.ok, false, what("has left state"))?;
+    account.call(Op::Charge, limit, START).await?;
+    for (amount, want) in [(3, 3), (0, 3), (u32::MAX, limit)] {
+        account.call(Op::Credit, amount, START).await?;
+        expect(account.remaining(START).await?, want, what("leaves room"))?;
+    }
+    account.item.ask.block_for = 600 * SECOND;
+    for want in [true, false] {
+        expect(account.call(Op::Charge, limit, START).await?.ok, want, what("is not saved up"))?;
+    }
+    let credited = account.call(Op::Credit, limit, START).await?;
+    expect((credited.ok, credited.blocked_until), (true, START + 600 * SECOND), what("in a ban"))?;
+    expect(account.call(Op::Peek, 1, START).await?.ok, false, what("has lifted a ban"))
+}
+
+async fn racing_credits_and_charges_all_count(
+    subject: &Subject<'_>,
+    quota: Quota,
+) -> Result<(), Failure> {
+    let account = Account::new(subject, quota);
+    account.call(Op::Charge, 5, START).await?;
+    let ops = [Op::Charge, Op::Credit].into_iter().cycle().take(9);
+    try_join_all(ops.map(|op| account.call(op, 1, START))).await?;
+    let what = || format!("room after 5, then 5 charges racing 4 credits under {quota:?}");
+    expect(account.remaining(START).await?, quota.limit() - 6, what)
+}
+
+async fn a_credit_lowers_a_sliding_windows_weighted_use(
+    subject: &Subject<'_>,
+) -> Result<(), Failure> {
+    // A third of the previous window's 100 still counts, which is 34.
+    let (quota, now) = (Quota::sliding_window(100, "1m")?, START + 100 * SECOND);
+    for (charged, credited, used) in [(0, 10, 24), (5, 3, 36), (5, 15, 24), (5, 38, 1), (5, 50, 0)]
+    {
+        let account = Account::new(subject, quota);
+        account.call(Op::Charge, 100, START).await?;
+        account.call(Op::Charge, charged, now).await?;
+        account.call(Op::Credit, credited, now).await?;
+        let what = || format!("room with 34 carried, {charged} charged and {credited} credited");
+        expect(account.remaining(now).await?, 100 - used, what)?;
+    }
+    Ok(())
+}
+
+async fn a_credit_takes_a_logs_newest_entries(subject: &Subject<'_>) -> Result<(), Failure> {
+    let account = Account::new(subject, Quota::sliding_log(10, "1m")?);
+    account.call(Op::Charge, 4, START).await?;
+    account.call(Op::Charge, 4, START + 30 * SECOND).await?;
+    account.call(Op::Credit, 3, START + 30 * SECOND).await?;
+    let what = || "room in a log of 10 after 4 have left, and 3 of a later 4 were credited".into();
+    expect(account.remaining(START + 60 * SECOND).await?, 9, what)
+}
+
+async fn a_credit_frees_no_permit(subject: &Subject<'_>) -> Result<(), Failure> {
+    let account = Account::new(subject, Quota::in_flight(3)?.for_shared_store());
+    account.call(Op::Charge, 2, START).await?;
+    account.call(Op::Credit, 2, START).await?;
+    expect(account.remaining(START).await?, 1, || "free permits after a credit".into())
 }

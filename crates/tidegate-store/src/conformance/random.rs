@@ -79,7 +79,7 @@ async fn compare_sequence(
         }
 
         let one = rng.usize(..items.len());
-        let (op, range) = match rng.u8(..20) {
+        let (op, range) = match rng.u8(..22) {
             0 => (Op::Reset, one..one + 1),
             1..=3 => (Op::Peek, one..one + 1),
             4..=8 if !receipts.is_empty() => {
@@ -89,6 +89,11 @@ async fn compare_sequence(
                 (op, index..index + 1)
             }
             9..=11 => (Op::Charge, one..one + 1),
+            12..=13 => {
+                let drawn = items[one].ask.cost;
+                items[one].ask.cost = pick(rng, &[drawn, drawn, drawn / 7, u32::MAX]);
+                (Op::Credit, one..one + 1)
+            }
             _ => (Op::Charge, 0..items.len()),
         };
 
