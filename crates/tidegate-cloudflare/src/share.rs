@@ -54,12 +54,31 @@ impl Share {
             Ok(()) => outcome.wait_micros(),
             Err(_) => whole.window_micros(),
         };
+        let used = reading.used(&part.quota).saturating_mul(whole.max_cost().into());
         let summary = LogSummary {
-            used: whole.max_cost().saturating_sub(outcome.remaining().saturating_mul(self.count)),
+            used: used.div_ceil(part.quota.max_cost().into()).try_into().unwrap_or(u32::MAX),
             frees_at: outcome.reset_micros(),
             fits_at: reading.now + wait,
             empty_at: reading.stamp(&part.quota) | u64::from(self.index) << PART_SHIFT,
         };
         Reading { usage: Usage::Log(summary), ..reading }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tidegate_core::Counter;
+
+    use super::*;
+
+    #[test]
+    fn a_parts_use_is_scaled_to_the_whole_rule_in_debt_and_during_a_penalty() {
+        let [whole, part] = [50, 12].map(|limit| Quota::fixed_window(limit, "1m").unwrap());
+        for (in_part, in_whole) in [(0, 0), (6, 25), (12, 50), (24, 100)] {
+            let counter = Counter { spent_at: 60_000_000, first: in_part, second: 0 };
+            let reading = Reading { blocked_until: 9, ..Reading::of_counter(counter, false, 0) };
+            let scaled = Share::at_turn(3, 4, &whole).scale_up(reading, &Ask::new(part, 1), &whole);
+            assert_eq!(scaled.used(&whole), in_whole);
+        }
     }
 }

@@ -73,6 +73,16 @@ impl Reading {
         }
     }
 
+    /// What is in use, rounded up. It may be above the capacity, and a penalty does not change it.
+    #[doc(hidden)]
+    #[inline]
+    pub fn used(&self, quota: &Quota) -> u64 {
+        match self.usage {
+            Usage::Counter(counter) => counter.used(quota, self.now),
+            Usage::Log(log) => log.used.into(),
+        }
+    }
+
     /// What a refund of the charge that gave this reading must quote; see [`Op::Settle`].
     ///
     /// [`Op::Settle`]: crate::Op::Settle

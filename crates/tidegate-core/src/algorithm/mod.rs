@@ -57,7 +57,7 @@ impl Counter {
         with_state!(self, quota, now, |state| state.fits(cost).then(|| state.add(cost)))
     }
 
-    /// Roughly what is in use, to rank keys for eviction.
+    /// What is in use, rounded up.
     pub fn used(self, quota: &Quota, now: Micros) -> u64 {
         with_state!(self, quota, now, |state| state.used())
     }

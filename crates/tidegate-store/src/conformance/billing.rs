@@ -16,6 +16,7 @@ pub(super) async fn run(subject: &Subject<'_>) -> Result<(), Failure> {
             let quota = Quota::of(algorithm, limit, "1m")?.with_max_cost(limit)?;
             a_cost_of_0_is_refused_in_debt(subject, quota).await?;
             a_cost_of_0_starts_a_penalty_and_waits_it_out(subject, quota).await?;
+            use_is_read_in_debt_and_during_a_penalty(subject, quota).await?;
             a_credit_takes_off_what_is_in_use(subject, quota).await?;
             racing_credits_and_charges_all_count(subject, quota).await?;
         }
@@ -84,6 +85,22 @@ async fn a_cost_of_0_starts_a_penalty_and_waits_it_out(
         expect(got.retry_after().map(|wait| wait.as_secs()), wait, || {
             format!("the wait for a cost of 0, {second} s into a penalty under {quota:?}")
         })?;
+    }
+    Ok(())
+}
+
+async fn use_is_read_in_debt_and_during_a_penalty(
+    subject: &Subject<'_>,
+    quota: Quota,
+) -> Result<(), Failure> {
+    let (mut account, limit) = (Account::new(subject, quota), quota.limit());
+    account.item.ask.block_for = 600 * SECOND;
+    // The second charge is refused, and starts the penalty.
+    for (op, cost, want) in
+        [(Op::Charge, 3, 3), (Op::Charge, limit, 3), (OVERSPEND, limit, limit + 3)]
+    {
+        let used = account.call(op, cost, START).await?.used(&quota);
+        expect(used, want.into(), || format!("use after {op:?} of {cost} under {quota:?}"))?;
     }
     Ok(())
 }

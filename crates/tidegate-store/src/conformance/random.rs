@@ -107,6 +107,7 @@ async fn compare_sequence(
             let cost = ask.cost.min(ask.quota.max_cost());
             let outcome = want.outcome(&ask.quota, cost);
             expect(got.outcome(&ask.quota, cost), outcome, what)?;
+            expect(got.used(&ask.quota), want.used(&ask.quota), what)?;
             if admitted && want.ok && cost > 0 {
                 let stamp = want.stamp(&ask.quota);
                 expect(got.stamp(&ask.quota), stamp, what)?;
