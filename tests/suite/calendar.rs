@@ -156,7 +156,8 @@ fn every_time_and_anchor_has_a_period() {
 #[test]
 fn a_mistake_names_its_field() {
     for (fields, field, words) in [
-        ("period = 'year'", "period", "month"),
+        ("period = 'decade'", "period", "month, year"),
+        ("window = '1y'", "window", r#"period = "year""#),
         ("period = 'month'\ntime_zone = 'Europe/Berlim'", "time_zone", "Europe/Berlim"),
         ("period = 'month'\ntime_zone = '+02:00'", "time_zone", "IANA"),
         ("period = 'month'\nanchor = '2026-02-30'", "anchor", "2026-02-30"),

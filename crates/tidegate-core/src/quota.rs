@@ -242,7 +242,8 @@ impl Quota {
         self.limit.get()
     }
 
-    /// The window's length. A calendar quota gives 1, 7 or 30 days, and one on requests in flight 1 s.
+    /// The window's length. A calendar quota gives 1, 7, 30 or 365 days, and one on requests in
+    /// flight 1 s.
     #[inline]
     pub fn window(&self) -> Duration {
         Duration::from_micros(self.window_micros())

@@ -46,17 +46,15 @@ impl IntoDuration for &str {
                     r#"{self:?} could mean minutes or months; write "min", or days such as "30d""#
                 ));
             }
-            let unit = unit.to_lowercase();
-            if unit.starts_with("month") {
-                return Err(format!(
-                    "{self:?} has no fixed length; write days, such as \"30d\", or in place of a \
-                     window `period = \"month\"`, with the feature `calendar`"
-                ));
-            } else if unit.starts_with('y') {
-                return Err(format!(
-                    r#"{self:?} has no fixed length; write days, such as "30d" or "365d""#
-                ));
-            }
+            let (period, days) = match unit.to_lowercase() {
+                unit if unit.starts_with("month") => ("month", 30),
+                unit if unit.starts_with('y') => ("year", 365),
+                _ => continue,
+            };
+            return Err(format!(
+                "{self:?} has no fixed length; in place of a window write `period = \"{period}\"`, \
+                 with the feature `calendar`, or for a span that ignores the calendar \"{days}d\""
+            ));
         }
         sum_of_terms(&self.trim().to_lowercase())
             .ok_or_else(|| format!("{self:?} is not a duration; {ACCEPTED}"))

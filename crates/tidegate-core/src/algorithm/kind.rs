@@ -19,7 +19,7 @@ pub enum Algorithm {
     TokenBucket,
     /// The same level, with room for 1 + `burst`.
     Gcra,
-    /// What was spent in this day, week or month; see [`Quota::calendar`].
+    /// What was spent in this day, week, month or year; see [`Quota::calendar`].
     Calendar,
     /// The permits that are held; see [`Quota::in_flight`]. A store is given [`Algorithm::Lease`].
     InFlight,

@@ -137,7 +137,7 @@ impl<'a> Window<'a> {
             _ if self.quota.algorithm == Algorithm::FixedWindow => {
                 ((excess - 1) / limit).saturating_mul(self.quota.window.get())
             }
-            // No day, week or month is an eighth shorter than usual.
+            // No period of the calendar is an eighth shorter than usual.
             _ if self.quota.algorithm == Algorithm::Calendar => {
                 ((excess - 1) / limit).saturating_mul(self.quota.window.get() / 8 * 7)
             }

@@ -20,11 +20,13 @@ pub enum Period {
     Week,
     /// Each month, by default on the 1st.
     Month,
+    /// Each year, by default on 1 January.
+    Year,
 }
 
 impl Period {
     /// Every period.
-    pub const ALL: [Self; 3] = [Self::Day, Self::Week, Self::Month];
+    pub const ALL: [Self; 4] = [Self::Day, Self::Week, Self::Month, Self::Year];
 
     /// The name used in the rules file.
     pub const fn name(self) -> &'static str {
@@ -32,6 +34,7 @@ impl Period {
             Self::Day => "day",
             Self::Week => "week",
             Self::Month => "month",
+            Self::Year => "year",
         }
     }
 
@@ -41,6 +44,7 @@ impl Period {
             Self::Day => DAY,
             Self::Week => 7 * DAY,
             Self::Month => 30 * DAY,
+            Self::Year => 365 * DAY,
         }
     }
 }
@@ -59,7 +63,7 @@ struct Schedule {
 type Edges = [Micros; 3];
 
 impl Quota {
-    /// `limit` in each day, week or month of the calendar, in UTC. It counts as a fixed window does.
+    /// `limit` in each day, week, month or year, in UTC. It counts as a fixed window does.
     ///
     /// ```
     /// # #[cfg(feature = "calendar")] {
@@ -97,8 +101,8 @@ impl Quota {
     /// `"2026-01-31T09:00:00"`.
     ///
     /// Each other period starts a whole number of periods before or after it, so the 31st falls on
-    /// 28 February and returns to 31 March. A local time that is skipped moves forward, and one that
-    /// is repeated means its first.
+    /// 28 February and returns to 31 March, and 29 February is the 28th in a common year. A local
+    /// time that is skipped moves forward, and one that is repeated means its first.
     ///
     /// # Errors
     ///

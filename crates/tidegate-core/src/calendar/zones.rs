@@ -62,6 +62,7 @@ pub(super) fn edges(schedule: Schedule, now: Micros) -> Edges {
     let (zone, anchor) = (zone(schedule.zone), local_time(schedule.anchor));
     let (period, mean_length) = match schedule.period {
         Period::Month => (Span::new().months(1), MEAN_MONTH),
+        Period::Year => (Span::new().years(1), 12 * MEAN_MONTH),
         other => (Span::new().days((other.usual_length() / DAY) as i64), other.usual_length()),
     };
     // Always counted from the anchor, so that a short month does not move the later edges.
