@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use serde_json::{Value, json};
 use tidegate::{Algorithm, ErrorKind, Quota, Rule, Rules, store::conformance::DECISIONS};
 
-use crate::support::{Site, api, passes};
+use crate::support::{Site, api, assert_bad_field, passes};
 
 fn micros(time: SystemTime) -> u64 {
     time.duration_since(SystemTime::UNIX_EPOCH).unwrap().as_micros() as u64
@@ -22,6 +22,7 @@ on_each_store!(
     no_interval_is_rounded,
     gcra_admits_one_and_its_burst,
     a_clock_that_steps_back_admits_nothing_extra,
+    a_window_from_first_use_spans_the_clocks_edge,
     peeks_spend_nothing,
     a_changed_limit_keeps_what_was_used,
     a_bucket_drains_at_its_stored_rate_until_its_next_charge,
@@ -191,6 +192,26 @@ async fn a_clock_that_steps_back_admits_nothing_extra(site: Site) {
         passed += passes(&limiter, count).await;
     }
     assert_eq!(passed, 10);
+}
+
+async fn a_window_from_first_use_spans_the_clocks_edge(site: Site) {
+    let fields = "limit = 3\nwindow = '1h'\nalgorithm = 'fixed-window'\nfrom_first_use = true";
+    let rules = Rules::from_toml(&format!("[rules.api]\n{fields}")).unwrap();
+    let limiter = site.limiter(rules.into_builder());
+    for (second, passed) in [(3_590.0, 3), (3_610.0, 0), (7_189.0, 0), (7_190.0, 3)] {
+        site.at(second);
+        assert_eq!(passes(&limiter, 6).await, passed, "at {second}");
+    }
+}
+
+#[test]
+fn only_a_fixed_window_runs_from_first_use_and_it_does_so_under_any_limit() {
+    for fields in ["limit = 3\nwindow = '1h'", "limit = 3\nperiod = 'day'", "in_flight = 3"] {
+        let fields = format!("{fields}\nfrom_first_use = true");
+        assert_bad_field(&fields, "from_first_use", r#"algorithm = "fixed-window""#);
+    }
+    let quota = |limit| Quota::fixed_window(limit, "1h").unwrap().from_first_use();
+    assert_eq!(quota(3).unwrap().with_limit(5), quota(5));
 }
 
 async fn peeks_spend_nothing(site: Site) {

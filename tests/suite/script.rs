@@ -324,7 +324,8 @@ fn keys_that_share_a_run_are_written_as_if_each_were_alone() {
     let uneven = Quota::token_bucket(7, "20s").unwrap();
     let fast = Quota::token_bucket(60, "3s").unwrap();
     for quota in Algorithm::ALL.map(|it| at_once(it, 6, "12s")).into_iter().chain([uneven, fast]) {
-        for _ in 0..60 {
+        for round in 0..60 {
+            let quota = quota.from_first_use().ok().filter(|_| round >= 30).unwrap_or(quota);
             now += rng.u64(..quota.window_micros() / 5);
             now -= if rng.u8(..25) == 0 { 90 * SECOND } else { 0 };
             let quota = quota.with_limit(quota.limit() + u32::from(rng.u8(..10) == 0));

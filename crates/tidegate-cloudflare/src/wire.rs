@@ -17,6 +17,8 @@ pub(crate) const CALL_URL: &str = "https://tidegate.invalid/v1";
 /// An algorithm is sent as its index here.
 const ALGORITHMS: [Algorithm; 7] =
     [FixedWindow, SlidingWindow, SlidingLog, TokenBucket, Gcra, Calendar, Lease];
+/// The index for a fixed window from first use. The next algorithm's comes after it.
+const FROM_FIRST_USE: usize = 7;
 
 #[derive(Serialize, Deserialize)]
 enum WireOp {
@@ -50,7 +52,10 @@ pub(crate) fn encode_call(call: &Call) -> Option<Vec<u8>> {
     };
     let items = call.items.iter().map(|Item { rule, key, ask }| {
         let Ask { quota, cost, shadow, block_for, waited } = *ask;
-        let algorithm = ALGORITHMS.iter().position(|&known| known == quota.algorithm())?;
+        let algorithm = match quota.is_from_first_use() {
+            true => FROM_FIRST_USE,
+            false => ALGORITHMS.iter().position(|&known| known == quota.algorithm())?,
+        };
         let span = quota.lease_micros().unwrap_or(quota.window_micros());
         let quota = (algorithm, quota.limit(), span, quota.max_cost());
         Some((&**rule, key.0, quota, (cost, shadow, block_for, waited)))
@@ -66,6 +71,9 @@ pub(crate) fn encode_call(call: &Call) -> Option<Vec<u8>> {
 fn decode_quota(quota: WireQuota, calendars: &mut &[u8]) -> Option<Quota> {
     let (algorithm, limit, span, capacity) = quota;
     let span = Duration::from_micros(span);
+    if algorithm == FROM_FIRST_USE {
+        return Quota::fixed_window(limit, span).ok()?.from_first_use().ok();
+    }
     match *ALGORITHMS.get(algorithm)? {
         Calendar => {
             let (zone, anchor);
@@ -132,7 +140,7 @@ mod tests {
     #[test]
     fn calls_keep_their_bytes() {
         let settle = Op::Settle { charged: 3, stamp: 300 };
-        let cases: [(_, &[u8], _, [u8; 5]); 6] = [
+        let cases: [(_, &[u8], _, [u8; 5]); 7] = [
             (Op::Charge, &[0], Quota::fixed_window(7, "1ms"), [0, 7, 232, 7, 7]),
             (Op::Peek, &[1], Quota::sliding_window(7, "1ms"), [1, 7, 232, 7, 7]),
             (settle, &[2, 3, 172, 2], Quota::sliding_log(7, "1ms"), [2, 7, 232, 7, 7]),
@@ -143,6 +151,12 @@ mod tests {
                 [3, 7, 232, 7, 9],
             ),
             (Op::Charge, &[0], Quota::gcra(7, "1ms").unwrap().burst(1), [4, 7, 232, 7, 2]),
+            (
+                Op::Peek,
+                &[1],
+                Quota::fixed_window(7, "1ms").unwrap().from_first_use(),
+                [7, 7, 232, 7, 7],
+            ),
             (Op::Credit, &[4], Quota::fixed_window(7, "1ms"), [0, 7, 232, 7, 7]),
         ];
         for (op, op_bytes, quota, quota_bytes) in cases {

@@ -44,6 +44,8 @@ pub struct Quota {
     /// | in flight, lease | the lease | 0 |
     pub(crate) span: Micros,
     pub(crate) span_extra: u32,
+    /// Whether a fixed window opens at a key's first charge.
+    pub(crate) from_first_use: bool,
 }
 
 const _: () = assert!(size_of::<Quota>() == 32);
@@ -58,6 +60,7 @@ impl Quota {
         window: NonZeroU64::MIN,
         span: 0,
         span_extra: 0,
+        from_first_use: false,
     };
 
     /// `limit` in a window that slides: a sliding log up to a limit of 20, a sliding window above.
@@ -172,7 +175,7 @@ impl Quota {
         let capacity = if algorithm == Algorithm::Gcra { 1 } else { limit.get() };
         let divisor = NonZeroU64::from(limit);
         let (span, span_extra) = (window.get() / divisor, (window.get() % divisor) as u32);
-        Ok(Self { algorithm, limit, capacity, window, span, span_extra })
+        Ok(Self { algorithm, limit, capacity, window, span, span_extra, from_first_use: false })
     }
 
     /// The same counter under another limit. A bucket gets its default capacity.
@@ -181,9 +184,42 @@ impl Quota {
         let Self { limit, capacity, .. } = match self.algorithm {
             Algorithm::Calendar => Self::fixed_window(limit, self.window())?,
             Algorithm::InFlight | Algorithm::Lease => Self::in_flight(limit)?,
-            algorithm => return Self::of(algorithm, limit, self.window()),
+            algorithm => {
+                let from_first_use = self.from_first_use;
+                return Ok(Self { from_first_use, ..Self::of(algorithm, limit, self.window())? });
+            }
         };
         Ok(Self { limit, capacity, ..self })
+    }
+
+    /// Opens a fixed window at a key's first charge, and the next at its first charge after that
+    /// window's end. A window that is open when this is turned on or off runs to its end.
+    ///
+    /// # Errors
+    ///
+    /// This is no fixed window.
+    pub fn from_first_use(self) -> Result<Self, ConfigError> {
+        let advice = match self.algorithm {
+            Algorithm::FixedWindow => return Ok(Self { from_first_use: true, ..self }),
+            Algorithm::Calendar => " and a `window` in place of `period`",
+            Algorithm::InFlight | Algorithm::Lease => {
+                ", a `limit` and a `window` in place of `in_flight`"
+            }
+            _ => "",
+        };
+        let reason = format!(
+            "only a fixed window opens at first use, and the algorithm is {}; write \
+             `algorithm = \"fixed-window\"`{advice}",
+            self.algorithm
+        );
+        Err(ConfigError::new("from_first_use", reason))
+    }
+
+    /// Whether [`Quota::from_first_use`] is set.
+    #[doc(hidden)]
+    #[inline]
+    pub fn is_from_first_use(&self) -> bool {
+        self.from_first_use
     }
 
     /// Sets how much a token bucket holds. The default is its limit.
@@ -288,6 +324,8 @@ impl fmt::Debug for Quota {
             write!(f, "Quota({limit} a {}, from {anchor} in {zone})", period.name())
         } else if let Some(lease) = self.lease_micros().map(Duration::from_micros) {
             write!(f, "Quota({algorithm}, {limit} at a time, lease {lease:?})")
+        } else if self.from_first_use {
+            write!(f, "Quota({algorithm}, {limit} in {:?} from first use)", self.window())
         } else {
             write!(f, "Quota({algorithm}, {limit} in {:?}, capacity {capacity})", self.window())
         }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Deserializer, de::Error};
 
 use crate::{
     Algorithm, ConfigError, IntoDuration, Period, Quota,
-    value::{Fields, deserialize_table, local_time, number, one_of, span, text},
+    value::{Fields, deserialize_table, flag, local_time, number, one_of, span, text},
 };
 
 /// The fields that were written, not yet checked. A span that did not parse holds the reason.
@@ -18,6 +18,7 @@ pub struct QuotaFields {
     pub algorithm: Option<Algorithm>,
     pub capacity: Option<u32>,
     pub burst: Option<u32>,
+    pub from_first_use: Option<bool>,
     pub period: Option<Period>,
     pub time_zone: Option<String>,
     pub anchor: Option<String>,
@@ -33,6 +34,7 @@ impl QuotaFields {
         "algorithm",
         "capacity",
         "burst",
+        "from_first_use",
         "period",
         "time_zone",
         "anchor",
@@ -54,6 +56,7 @@ impl QuotaFields {
             algorithm: fields.take("algorithm", one_of(&algorithms))?,
             capacity: fields.take("capacity", number)?,
             burst: fields.take("burst", number)?,
+            from_first_use: fields.take("from_first_use", flag)?,
             period: fields.take("period", one_of(&periods))?,
             time_zone: fields.take("time_zone", text)?,
             anchor: fields.take("anchor", local_time)?,
@@ -91,6 +94,9 @@ impl QuotaFields {
         quota = self.anchor.as_ref().map_or(Ok(quota), |anchor| quota.anchor(anchor))?;
         if let Some(lease) = self.lease.clone() {
             quota = quota.lease(lease.map_err(|reason| ConfigError::new("lease", reason))?)?;
+        }
+        if self.from_first_use == Some(true) {
+            quota = quota.from_first_use()?;
         }
         quota = self.capacity.map_or(Ok(quota), |capacity| quota.capacity(capacity))?;
         self.burst.map_or(Ok(quota), |burst| quota.burst(burst))

@@ -12,8 +12,9 @@
 //!   `t` (test).
 //!   Several rules pass or fail together, so such a call tests all its items before it charges any.
 //! - Each ask has a further argument, in decimal:
-//!   `[limit | edges],[block_for shadow waited charged stamp[ now]]`. A bucket has the limit, and a
-//!   calendar quota its [`Quota::period_edges`]. Those at the end that say nothing are left out.
+//!   `[limit | 1 | edges],[block_for shadow waited charged stamp[ now]]`. A bucket has the limit, a
+//!   window from first use the 1, and a calendar quota its [`Quota::period_edges`]. Those at the end
+//!   that say nothing are left out.
 //! - The reply is `seconds microseconds;verdicts;summaries;values`, starting with the server's time.
 //!   - Each item but the tests has a verdict: `y`, `n`, or `x` if its call met a value that is not
 //!     ours. Those left out at the end are `y`.
@@ -267,6 +268,7 @@ fn encode_ask(op: Op, ask: &Ask, now: Option<Micros>, text: &mut String) -> Stri
     let Ask { quota, cost, shadow, block_for, waited } = *ask;
     let span = quota.lease_micros().unwrap_or(quota.window_micros());
     let limit = quota.algorithm().is_bucket().then(|| quota.limit().into());
+    let first_use = quota.is_from_first_use().then_some(1);
     let around = || now.unwrap_or_else(|| TimeSource::system().now());
     let edges = quota.period().and_then(|_| quota.period_edges(around())).into_iter().flatten();
     let rare = match op {
@@ -278,7 +280,7 @@ fn encode_ask(op: Op, ask: &Ask, now: Option<Micros>, text: &mut String) -> Stri
     text.push(quota.algorithm().initial());
     text.extend([quota.max_cost(), cost].into_iter().flat_map(|it| digits::<6>(it.into())));
     text.extend(digits::<8>(span));
-    [decimal(limit.into_iter().chain(edges)), decimal(rare)].join(",")
+    [decimal(limit.or(first_use).into_iter().chain(edges)), decimal(rare)].join(",")
 }
 
 fn decimal(numbers: impl Iterator<Item = u64>) -> String {

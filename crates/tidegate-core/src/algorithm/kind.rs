@@ -9,7 +9,8 @@ use crate::Quota;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Algorithm {
-    /// What was spent in this window. Windows are aligned to the Unix epoch.
+    /// What was spent in this window. Windows are aligned to the Unix epoch, unless they run
+    /// [from first use](Quota::from_first_use).
     FixedWindow,
     /// This window's count, plus the previous one's times the share of this window still to run.
     SlidingWindow,

@@ -25,6 +25,7 @@ fn window_end(quota: &Quota, now: Micros) -> Micros {
     match quota.algorithm {
         Algorithm::InFlight => WHILE_HELD,
         Algorithm::Calendar => period_end(quota, now),
+        _ if quota.from_first_use => now + quota.window.get(),
         _ => now - now % quota.window + quota.window.get(),
     }
 }

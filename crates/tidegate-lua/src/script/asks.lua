@@ -56,6 +56,8 @@ for index = 1, ask_count do
       for edge in string.gmatch(particular, '%d+') do
         ask.period_end = ask.period_end or (ask.now < edge + 0 and edge + 0)
       end
+    elseif particular ~= '' then -- From first use.
+      ask.period_end = ask.now + ask.window
     end
   end
   --#end

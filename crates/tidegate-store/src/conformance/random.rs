@@ -24,6 +24,7 @@ fn quota(rng: &mut Rng, algorithm: Algorithm, window: Micros) -> Result<Quota, F
         _ => pick(rng, &LIMITS),
     };
     let quota = Quota::of(algorithm, limit, Duration::from_micros(window))?;
+    let quota = if rng.bool() { quota.from_first_use().unwrap_or(quota) } else { quota };
     let size = pick(rng, &LIMITS);
     // A size that does not suit the algorithm, or that fills too slowly, leaves the default.
     Ok(quota.capacity(size).or_else(|_| quota.burst(size - 1)).unwrap_or(quota))

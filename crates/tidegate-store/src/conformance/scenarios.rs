@@ -16,6 +16,7 @@ pub(super) async fn run(subject: &Subject<'_>) -> Result<(), Failure> {
         the_stores_own_clock_is_used(subject, algorithm).await?;
         a_refund_lifts_only_a_penalty_that_its_charge_caused(subject, quota).await?;
     }
+    a_window_from_first_use_opens_at_a_charge(subject).await?;
     counters_are_kept_apart(subject).await?;
     two_counters_of_one_rule_pass_or_fail_together(subject).await?;
     rules_with_different_keys_pass_or_fail_together(subject).await
@@ -81,6 +82,29 @@ async fn a_refund_lifts_only_a_penalty_that_its_charge_caused(
                  {refused_at} and the charge's refund at {refunded_at}"
             )
         })?;
+    }
+    Ok(())
+}
+
+async fn a_window_from_first_use_opens_at_a_charge(subject: &Subject<'_>) -> Result<(), Failure> {
+    let on_the_clock = Quota::fixed_window(3, "1m")?;
+    let from_first_use = on_the_clock.from_first_use()?;
+    let base = subject.fresh_item(Ask::new(from_first_use, 1));
+    subject.call(Op::Peek, std::slice::from_ref(&base), Some(START)).await?;
+    for (quota, second, sent, want) in [
+        (from_first_use, 50, 2, 2),
+        (from_first_use, 70, 3, 1),
+        (from_first_use, 109, 1, 0),
+        (from_first_use, 130, 4, 3),
+        (from_first_use, 189, 1, 0),
+        (on_the_clock, 190, 2, 2),
+        // Turning it on keeps the open window, with its count and its end.
+        (from_first_use, 239, 3, 1),
+        (from_first_use, 240, 4, 3),
+    ] {
+        let item = [Item { ask: Ask::new(quota, 1), ..base.clone() }];
+        let passed = subject.passes(&item, sent, START + second * SECOND).await?;
+        expect(passed, want, || format!("of {sent} charges after {second} s under {quota:?}"))?;
     }
     Ok(())
 }

@@ -158,6 +158,7 @@ fn inherit(own: &QuotaFields, rule: &QuotaFields) -> QuotaFields {
         algorithm: own.algorithm.or(rule.algorithm),
         capacity: own.capacity.or(rule.capacity.filter(|_| keeps_algorithm)),
         burst: own.burst.or(rule.burst.filter(|_| keeps_algorithm)),
+        from_first_use: own.from_first_use.or(rule.from_first_use.filter(|_| keeps_algorithm)),
         period: own.period.or(rule.period),
         time_zone: own.time_zone.as_ref().or(rule.time_zone.as_ref()).cloned(),
         anchor: own.anchor.as_ref().or(rule.anchor.as_ref()).cloned(),
