@@ -22,7 +22,7 @@ pub mod value;
 
 pub use algorithm::{Algorithm, Counter, Hits, LogSummary};
 pub use ask::{Ask, Op};
-pub use calendar::Period;
+pub use calendar::{BillingDay, Period};
 pub use error::{CheckError, ConfigError, StoreError, StoreErrorKind};
 pub use in_flight::WHILE_HELD;
 pub use key::{DEFAULT_IPV6_PREFIX, Digest, Key, ToKey, unwrap_ipv4};

@@ -1,9 +1,12 @@
 //! Quotas that count by the calendar: fixed windows whose edges a time zone and an anchor decide.
 
+mod billing_day;
 #[cfg_attr(not(feature = "calendar"), path = "no_zones.rs")]
 mod zones;
 
 use std::{cell::RefCell, time::Duration};
+
+pub use billing_day::BillingDay;
 
 use crate::{Algorithm, ConfigError, Micros, Quota, time::DAY};
 
@@ -82,7 +85,7 @@ impl Quota {
         // 5 January 1970 was a Monday.
         let anchor = if period == Period::Week { 4 * DAY } else { 0 };
         let window = Self::fixed_window(limit, Duration::from_micros(period.usual_length()))?;
-        Ok(window.with_schedule(Schedule { period, zone, anchor }))
+        Ok(Self { algorithm: Algorithm::Calendar, span: anchor, span_extra: zone, ..window })
     }
 
     /// Sets a calendar quota's time zone, by its IANA name. The database is built in, so that
@@ -92,9 +95,8 @@ impl Quota {
     ///
     /// No zone has this name, or this is no calendar quota.
     pub fn time_zone(self, name: &str) -> Result<Self, ConfigError> {
-        let schedule = self.schedule_to_set("time_zone")?;
-        let zone = zones::find(name).map_err(|reason| ConfigError::new("time_zone", reason))?;
-        Ok(self.with_schedule(Schedule { zone, ..schedule }))
+        self.require_period("time_zone")?;
+        Ok(self.on_billing_day(&BillingDay::default().time_zone(name)?))
     }
 
     /// Sets a local date or date-time at which a period starts, such as `"2026-01-31"` or
@@ -108,10 +110,8 @@ impl Quota {
     ///
     /// The text is no local date or date-time from 1970 on, or this is no calendar quota.
     pub fn anchor(self, local_time: &str) -> Result<Self, ConfigError> {
-        let schedule = self.schedule_to_set("anchor")?;
-        let anchor = zones::parse_anchor(local_time);
-        let anchor = anchor.map_err(|reason| ConfigError::new("anchor", reason))?;
-        Ok(self.with_schedule(Schedule { anchor, ..schedule }))
+        self.require_period("anchor")?;
+        Ok(self.on_billing_day(&BillingDay::default().anchor(local_time)?))
     }
 
     /// The period of a calendar quota.
@@ -156,12 +156,7 @@ impl Quota {
         Some(Schedule { period: self.period()?, zone: self.span_extra, anchor: self.span })
     }
 
-    fn schedule_to_set(&self, field: &str) -> Result<Schedule, ConfigError> {
-        let reason = "only a quota with a `period` has one";
-        self.schedule().ok_or_else(|| ConfigError::new(field, reason))
-    }
-
-    fn with_schedule(self, Schedule { zone, anchor, .. }: Schedule) -> Self {
-        Self { algorithm: Algorithm::Calendar, span: anchor, span_extra: zone, ..self }
+    fn require_period(&self, field: &str) -> Result<Period, ConfigError> {
+        self.period().ok_or_else(|| ConfigError::new(field, "only a quota with a `period` has one"))
     }
 }

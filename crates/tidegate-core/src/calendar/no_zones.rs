@@ -1,5 +1,5 @@
 //! In place of zones.rs when the feature `calendar` is off. No zone is found, so no calendar quota
-//! can be made, and nothing else here is called.
+//! can be made, and nothing that needs one is called.
 
 use super::{Edges, Schedule};
 use crate::Micros;
@@ -11,7 +11,7 @@ pub(super) fn find(_: &str) -> Result<u32, String> {
 }
 
 pub(super) fn parse_anchor(_: &str) -> Result<Micros, String> {
-    unreachable!("{FEATURE_IS_OFF}")
+    Err(FEATURE_IS_OFF.into())
 }
 
 pub(super) fn describe(_: Schedule) -> (String, String) {
