@@ -209,6 +209,7 @@ fn calls_that_share_keys_and_a_run_see_each_other() {
             let (op, places) = match rng.u8(..60) {
                 0 => (Op::Reset, first..first + 1),
                 1..=5 => (Op::Peek, first..first + 1),
+                11..=13 => (Op::Credit, first..first + 1),
                 6..=10 if !receipts.is_empty() => {
                     let (place, op) = receipts.pop().unwrap();
                     (op, place..place + 1)
@@ -323,7 +324,8 @@ fn keys_that_share_a_run_are_written_as_if_each_were_alone() {
     let uneven = Quota::token_bucket(7, "20s").unwrap();
     let fast = Quota::token_bucket(60, "3s").unwrap();
     for quota in Algorithm::ALL.map(|it| at_once(it, 6, "12s")).into_iter().chain([uneven, fast]) {
-        for _ in 0..60 {
+        for round in 0..60 {
+            let quota = quota.from_first_use().ok().filter(|_| round >= 30).unwrap_or(quota);
             now += rng.u64(..quota.window_micros() / 5);
             now -= if rng.u8(..25) == 0 { 90 * SECOND } else { 0 };
             let quota = quota.with_limit(quota.limit() + u32::from(rng.u8(..10) == 0));

@@ -14,7 +14,7 @@ pub struct Reading {
     /// The time that the store used.
     pub now: Micros,
     /// For a charge or a peek, whether this item's own rule had room; for a reset, whether there
-    /// was live state; for a settlement, `true`.
+    /// was live state; for a settlement or a credit, `true`.
     pub ok: bool,
     /// What is in use.
     pub usage: Usage,
@@ -70,6 +70,16 @@ impl Reading {
             reset_at: resets_at.max(ready_at),
             wait: ready_at.saturating_sub(now),
             allowed: self.ok,
+        }
+    }
+
+    /// What is in use, rounded up. It may be above the capacity, and a penalty does not change it.
+    #[doc(hidden)]
+    #[inline]
+    pub fn used(&self, quota: &Quota) -> u64 {
+        match self.usage {
+            Usage::Counter(counter) => counter.used(quota, self.now),
+            Usage::Log(log) => log.used.into(),
         }
     }
 

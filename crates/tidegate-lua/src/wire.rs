@@ -8,11 +8,13 @@
 //! - Each item is then seven characters: its operation, two digits for its key's index in `KEYS`,
 //!   two for its ask's index, `1` if it is the last of its call, and how its key is used: `0` again
 //!   later, `1` for the last time, or `2` by this call alone.
-//!   The operations are `c` (charge), `p` (peek), `r` (reset), `s` (settle) and `t` (test).
+//!   The operations are `c` (charge), `g` (give credit), `p` (peek), `r` (reset), `s` (settle) and
+//!   `t` (test).
 //!   Several rules pass or fail together, so such a call tests all its items before it charges any.
 //! - Each ask has a further argument, in decimal:
-//!   `[limit | edges],[block_for shadow waited charged stamp[ now]]`. A bucket has the limit, and a
-//!   calendar quota its [`Quota::period_edges`]. Those at the end that say nothing are left out.
+//!   `[limit | 1 | edges],[block_for shadow waited charged stamp[ now]]`. A bucket has the limit, a
+//!   window from first use the 1, and a calendar quota its [`Quota::period_edges`]. Those at the end
+//!   that say nothing are left out.
 //! - The reply is `seconds microseconds;verdicts;summaries;values`, starting with the server's time.
 //!   - Each item but the tests has a verdict: `y`, `n`, or `x` if its call met a value that is not
 //!     ours. Those left out at the end are `y`.
@@ -89,7 +91,8 @@ impl<'a> Run<'a> {
     /// The script that this run needs, for Upstash or for any other server.
     pub fn script(&self, is_upstash: bool) -> &'static Script {
         let asks = self.jobs.iter().flat_map(|job| &job.items).map(|(_, ask)| ask);
-        Script::of(asks.map(|ask| ask.quota.algorithm()), is_upstash)
+        let has_credits = self.jobs.iter().any(|job| job.op == Op::Credit);
+        Script::of(asks.map(|ask| ask.quota.algorithm()), has_credits, is_upstash)
     }
 
     fn encode(&self, read_whole: usize) -> Vec<String> {
@@ -107,6 +110,7 @@ impl<'a> Run<'a> {
                 Op::Peek => 'p',
                 Op::Settle { .. } => 's',
                 Op::Reset => 'r',
+                Op::Credit => 'g',
                 _ => unreachable!("the script has every operation of its own release"),
             };
             let tests = (*op == Op::Charge && items.len() > 1).then_some('t');
@@ -264,6 +268,7 @@ fn encode_ask(op: Op, ask: &Ask, now: Option<Micros>, text: &mut String) -> Stri
     let Ask { quota, cost, shadow, block_for, waited } = *ask;
     let span = quota.lease_micros().unwrap_or(quota.window_micros());
     let limit = quota.algorithm().is_bucket().then(|| quota.limit().into());
+    let first_use = quota.is_from_first_use().then_some(1);
     let around = || now.unwrap_or_else(|| TimeSource::system().now());
     let edges = quota.period().and_then(|_| quota.period_edges(around())).into_iter().flatten();
     let rare = match op {
@@ -275,7 +280,7 @@ fn encode_ask(op: Op, ask: &Ask, now: Option<Micros>, text: &mut String) -> Stri
     text.push(quota.algorithm().initial());
     text.extend([quota.max_cost(), cost].into_iter().flat_map(|it| digits::<6>(it.into())));
     text.extend(digits::<8>(span));
-    [decimal(limit.into_iter().chain(edges)), decimal(rare)].join(",")
+    [decimal(limit.or(first_use).into_iter().chain(edges)), decimal(rare)].join(",")
 }
 
 fn decimal(numbers: impl Iterator<Item = u64>) -> String {

@@ -9,7 +9,8 @@ use crate::Quota;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Algorithm {
-    /// What was spent in this window. Windows are aligned to the Unix epoch.
+    /// What was spent in this window. Windows are aligned to the Unix epoch, unless they run
+    /// [from first use](Quota::from_first_use).
     FixedWindow,
     /// This window's count, plus the previous one's times the share of this window still to run.
     SlidingWindow,
@@ -19,7 +20,7 @@ pub enum Algorithm {
     TokenBucket,
     /// The same level, with room for 1 + `burst`.
     Gcra,
-    /// What was spent in this day, week or month; see [`Quota::calendar`].
+    /// What was spent in this day, week, month or year; see [`Quota::calendar`].
     Calendar,
     /// The permits that are held; see [`Quota::in_flight`]. A store is given [`Algorithm::Lease`].
     InFlight,

@@ -57,7 +57,7 @@ impl Counter {
         with_state!(self, quota, now, |state| state.fits(cost).then(|| state.add(cost)))
     }
 
-    /// Roughly what is in use, to rank keys for eviction.
+    /// What is in use, rounded up.
     pub fn used(self, quota: &Quota, now: Micros) -> u64 {
         with_state!(self, quota, now, |state| state.used())
     }
@@ -96,13 +96,23 @@ impl Counter {
         }
     }
 
+    /// Takes up to `amount` off what is in use.
+    pub(crate) fn credit(self, quota: &Quota, amount: u32, now: Micros) -> Self {
+        match quota.algorithm.is_bucket() {
+            _ if amount == 0 || self.spent_at <= now => self,
+            true => self.refund(quota, amount, amount, now, now),
+            false => window::credit(self, quota, amount, now),
+        }
+    }
+
     /// What remains, when the window ends or the bucket is empty, and when `cost` can pass.
     #[inline(always)]
     pub(crate) fn status(self, quota: &Quota, cost: u32, now: Micros) -> (u32, Micros, Micros) {
         with_state!(self, quota, now, |state| {
-            let remaining = u64::from(quota.capacity).saturating_sub(state.used()) as u32;
-            let ready_at = if cost <= remaining { now } else { state.ready_at(cost.into()) };
-            (remaining, state.resets_at(), ready_at)
+            let remaining = u64::from(quota.capacity).checked_sub(state.used());
+            let fits = remaining >= Some(cost.into());
+            let ready_at = if fits { now } else { state.ready_at(cost.into()) };
+            (remaining.unwrap_or(0) as u32, state.resets_at(), ready_at)
         })
     }
 

@@ -1,9 +1,12 @@
 //! Quotas that count by the calendar: fixed windows whose edges a time zone and an anchor decide.
 
+mod billing_day;
 #[cfg_attr(not(feature = "calendar"), path = "no_zones.rs")]
 mod zones;
 
 use std::{cell::RefCell, time::Duration};
+
+pub use billing_day::BillingDay;
 
 use crate::{Algorithm, ConfigError, Micros, Quota, time::DAY};
 
@@ -20,11 +23,13 @@ pub enum Period {
     Week,
     /// Each month, by default on the 1st.
     Month,
+    /// Each year, by default on 1 January.
+    Year,
 }
 
 impl Period {
     /// Every period.
-    pub const ALL: [Self; 3] = [Self::Day, Self::Week, Self::Month];
+    pub const ALL: [Self; 4] = [Self::Day, Self::Week, Self::Month, Self::Year];
 
     /// The name used in the rules file.
     pub const fn name(self) -> &'static str {
@@ -32,6 +37,7 @@ impl Period {
             Self::Day => "day",
             Self::Week => "week",
             Self::Month => "month",
+            Self::Year => "year",
         }
     }
 
@@ -41,6 +47,7 @@ impl Period {
             Self::Day => DAY,
             Self::Week => 7 * DAY,
             Self::Month => 30 * DAY,
+            Self::Year => 365 * DAY,
         }
     }
 }
@@ -59,7 +66,7 @@ struct Schedule {
 type Edges = [Micros; 3];
 
 impl Quota {
-    /// `limit` in each day, week or month of the calendar, in UTC. It counts as a fixed window does.
+    /// `limit` in each day, week, month or year, in UTC. It counts as a fixed window does.
     ///
     /// ```
     /// # #[cfg(feature = "calendar")] {
@@ -78,7 +85,7 @@ impl Quota {
         // 5 January 1970 was a Monday.
         let anchor = if period == Period::Week { 4 * DAY } else { 0 };
         let window = Self::fixed_window(limit, Duration::from_micros(period.usual_length()))?;
-        Ok(window.with_schedule(Schedule { period, zone, anchor }))
+        Ok(Self { algorithm: Algorithm::Calendar, span: anchor, span_extra: zone, ..window })
     }
 
     /// Sets a calendar quota's time zone, by its IANA name. The database is built in, so that
@@ -88,26 +95,23 @@ impl Quota {
     ///
     /// No zone has this name, or this is no calendar quota.
     pub fn time_zone(self, name: &str) -> Result<Self, ConfigError> {
-        let schedule = self.schedule_to_set("time_zone")?;
-        let zone = zones::find(name).map_err(|reason| ConfigError::new("time_zone", reason))?;
-        Ok(self.with_schedule(Schedule { zone, ..schedule }))
+        self.require_period("time_zone")?;
+        Ok(self.on_billing_day(&BillingDay::default().time_zone(name)?))
     }
 
     /// Sets a local date or date-time at which a period starts, such as `"2026-01-31"` or
     /// `"2026-01-31T09:00:00"`.
     ///
     /// Each other period starts a whole number of periods before or after it, so the 31st falls on
-    /// 28 February and returns to 31 March. A local time that is skipped moves forward, and one that
-    /// is repeated means its first.
+    /// 28 February and returns to 31 March, and 29 February is the 28th in a common year. A local
+    /// time that is skipped moves forward, and one that is repeated means its first.
     ///
     /// # Errors
     ///
     /// The text is no local date or date-time from 1970 on, or this is no calendar quota.
     pub fn anchor(self, local_time: &str) -> Result<Self, ConfigError> {
-        let schedule = self.schedule_to_set("anchor")?;
-        let anchor = zones::parse_anchor(local_time);
-        let anchor = anchor.map_err(|reason| ConfigError::new("anchor", reason))?;
-        Ok(self.with_schedule(Schedule { anchor, ..schedule }))
+        self.require_period("anchor")?;
+        Ok(self.on_billing_day(&BillingDay::default().anchor(local_time)?))
     }
 
     /// The period of a calendar quota.
@@ -152,12 +156,7 @@ impl Quota {
         Some(Schedule { period: self.period()?, zone: self.span_extra, anchor: self.span })
     }
 
-    fn schedule_to_set(&self, field: &str) -> Result<Schedule, ConfigError> {
-        let reason = "only a quota with a `period` has one";
-        self.schedule().ok_or_else(|| ConfigError::new(field, reason))
-    }
-
-    fn with_schedule(self, Schedule { zone, anchor, .. }: Schedule) -> Self {
-        Self { algorithm: Algorithm::Calendar, span: anchor, span_extra: zone, ..self }
+    fn require_period(&self, field: &str) -> Result<Period, ConfigError> {
+        self.period().ok_or_else(|| ConfigError::new(field, "only a quota with a `period` has one"))
     }
 }

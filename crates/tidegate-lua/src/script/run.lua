@@ -4,6 +4,9 @@
 local CLOCK_TOLERANCE = 60 * SECOND
 
 local CHARGE, RESET, SETTLE, TEST = 99, 114, 115, 116 -- c, r, s, t
+--#if credits
+local CREDIT = 103 -- g
+--#end
 local LAST_OF_CALL, MORE_USES, ONE_CALL = 49, 48, 50 -- 1, 0, 2
 
 -- Each key's value as it was read, which becomes its field in the reply.
@@ -140,6 +143,10 @@ for position = position, #program, 7 do
       if is_log then first = select(4, read_log(keys[key])) end
     elseif met_foreign or not spent_at then
       met_foreign, ok = true, false
+    --#if credits
+    elseif op == CREDIT then
+      new_spent_at, new_first, new_second = credit(ask, spent_at, first, second)
+    --#end
     elseif op == SETTLE then
       local change = cost - (ask.charged or 0)
       if ask.is_lease then -- The leases that were charged end, and `cost` new ones start.
@@ -158,16 +165,14 @@ for position = position, #program, 7 do
       if change ~= 0 then
         new_spent_at, new_first, new_second = select(2, step(ask, change, now, 'always', spent_at, first, second))
       end
-    elseif cost > 0 then
-      if blocked_until > now then
-        ok = false
-      else
-        ok, new_spent_at, new_first, new_second =
-          step(ask, cost, now, op == CHARGE and admitted and 'fitting', spent_at, first, second)
-        -- A shadow rule sees only the requests that the real rules admit.
-        if not ok and op == CHARGE and ask.block_for and (admitted or not ask.shadow) then
-          blocked_until, changed_by = now + ask.block_for, ask
-        end
+    elseif blocked_until > now then
+      ok = false
+    else
+      ok, new_spent_at, new_first, new_second =
+        step(ask, cost, now, op == CHARGE and admitted and cost > 0 and 'fitting', spent_at, first, second)
+      -- A shadow rule sees only the requests that the real rules admit.
+      if not ok and op == CHARGE and ask.block_for and (admitted or not ask.shadow) then
+        blocked_until, changed_by = now + ask.block_for, ask
       end
     end
     if new_spent_at then spent_at, first, second, changed_by = new_spent_at, new_first, new_second, ask end

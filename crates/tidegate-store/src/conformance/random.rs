@@ -24,6 +24,7 @@ fn quota(rng: &mut Rng, algorithm: Algorithm, window: Micros) -> Result<Quota, F
         _ => pick(rng, &LIMITS),
     };
     let quota = Quota::of(algorithm, limit, Duration::from_micros(window))?;
+    let quota = if rng.bool() { quota.from_first_use().unwrap_or(quota) } else { quota };
     let size = pick(rng, &LIMITS);
     // A size that does not suit the algorithm, or that fills too slowly, leaves the default.
     Ok(quota.capacity(size).or_else(|_| quota.burst(size - 1)).unwrap_or(quota))
@@ -79,7 +80,7 @@ async fn compare_sequence(
         }
 
         let one = rng.usize(..items.len());
-        let (op, range) = match rng.u8(..20) {
+        let (op, range) = match rng.u8(..22) {
             0 => (Op::Reset, one..one + 1),
             1..=3 => (Op::Peek, one..one + 1),
             4..=8 if !receipts.is_empty() => {
@@ -89,6 +90,11 @@ async fn compare_sequence(
                 (op, index..index + 1)
             }
             9..=11 => (Op::Charge, one..one + 1),
+            12..=13 => {
+                let drawn = items[one].ask.cost;
+                items[one].ask.cost = pick(rng, &[drawn, drawn, drawn / 7, u32::MAX]);
+                (Op::Credit, one..one + 1)
+            }
             _ => (Op::Charge, 0..items.len()),
         };
 
@@ -102,6 +108,7 @@ async fn compare_sequence(
             let cost = ask.cost.min(ask.quota.max_cost());
             let outcome = want.outcome(&ask.quota, cost);
             expect(got.outcome(&ask.quota, cost), outcome, what)?;
+            expect(got.used(&ask.quota), want.used(&ask.quota), what)?;
             if admitted && want.ok && cost > 0 {
                 let stamp = want.stamp(&ask.quota);
                 expect(got.stamp(&ask.quota), stamp, what)?;
