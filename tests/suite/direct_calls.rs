@@ -186,7 +186,7 @@ async fn an_error_printed_with_its_chain_gives_the_cause_once() {
         (failed, "out of order"),
         (Rules::from_file("no-such-file.toml").unwrap_err().into(), "os error 2"),
         (Rules::from_toml(bad_plan).unwrap_err().into(), "unknown field"),
-        (limiter.check_n("api", "key", 2).await.unwrap_err(), "never fit"),
+        (Quota::per_minute(1).unwrap().check_cost(2).unwrap_err().into(), "never fit"),
         (Error::from(broken("no reply: eof")), "eof"),
         (Error::from(broken("no reply")), "eof"),
     ] {

@@ -31,6 +31,7 @@ pub(crate) struct FlakyStore {
     memory: MemoryStore,
     health: Mutex<Health>,
     calls: AtomicU32,
+    largest_limit: AtomicU32,
 }
 
 impl FlakyStore {
@@ -44,6 +45,11 @@ impl FlakyStore {
         *self.health.lock().unwrap() = health;
     }
 
+    /// The largest limit that any call has had.
+    pub(crate) fn largest_limit(&self) -> u32 {
+        self.largest_limit.load(Relaxed)
+    }
+
     /// The calls since this was last asked.
     pub(crate) fn calls(&self) -> u32 {
         self.calls.swap(0, Relaxed)
@@ -53,6 +59,9 @@ impl FlakyStore {
 impl Store for FlakyStore {
     fn run<'a>(&'a self, call: &'a Call) -> BoxFuture<'a, Result<Readings, StoreError>> {
         self.calls.fetch_add(1, Relaxed);
+        call.items
+            .iter()
+            .for_each(|it| _ = self.largest_limit.fetch_max(it.ask.quota.limit(), Relaxed));
         let health = *self.health.lock().unwrap();
         Box::pin(async move {
             match health {

@@ -199,3 +199,41 @@ async fn a_charge_to_another_key_is_refunded_by_response(site: Site) {
     assert_eq!(statuses(&app, ["/200"; 3].map(request)).await, [200; 3]);
     assert_eq!(statuses(&app, ["/401"; 3].map(request)).await, [401, 401, 429]);
 }
+
+#[tokio::test]
+async fn a_guard_finds_its_rule_in_any_limiter_around_it() {
+    let site = Site::default();
+    let outer = site.limiter(api(Rule::new(1, "1m").manual().refund_status("404")));
+    let inner = site.limiter(tidegate::Rules::builder().rule("inner", Rule::new(9, "1m")));
+    let handler = async |guard: Guard, Path(status): Path<u16>| {
+        guard.check("api").await?;
+        guard.check("api").await?;
+        Ok::<_, Error>(http::StatusCode::from_u16(status).unwrap())
+    };
+    let app = Router::new().route("/{status}", get(handler)).layer(RateLimitLayer::new(inner));
+    let app = app.layer(RateLimitLayer::new(outer));
+    assert_eq!(statuses(&app, ["/404", "/200", "/200"].map(request)).await, [404, 200, 429]);
+}
+
+#[tokio::test]
+async fn the_clients_address_is_an_extension_to_key_by() {
+    let key = KeyBy::extension::<tidegate::ClientIp>().required();
+    let app = Site::default().app(api(Rule::new(1, "1m").key(key)));
+    let requests = [request("/"), request("/"), request("/").extension(peer("192.0.2.9"))];
+    assert_eq!(statuses(&app, requests).await, [200, 429, 200]);
+}
+
+#[tokio::test]
+async fn each_request_that_a_handler_splits_off_is_charged_by_an_inner_layer() {
+    use tower::ServiceExt;
+    let limiter = Site::default().limiter(api(Rule::new(2, "1m").manual()));
+    let inner = crate::support::behind(limiter.layer("api").unwrap());
+    let split = async move |head: http::request::Parts| {
+        let part = || http::Request::from_parts(head.clone(), axum::body::Body::empty());
+        let replies =
+            futures_util::future::join_all([(); 3].map(|()| inner.clone().oneshot(part())));
+        format!("{:?}", Vec::from_iter(replies.await.into_iter().map(|it| it.unwrap().status())))
+    };
+    let app = Router::new().route("/", get(split)).layer(RateLimitLayer::new(limiter));
+    assert_eq!(send(&app, request("/")).await.body, "[200, 200, 429]");
+}

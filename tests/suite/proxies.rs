@@ -147,6 +147,16 @@ async fn a_refusal_invites_no_body() {
     assert!(answer.starts_with(b"HTTP/1.1 429") && answer.ends_with(b"}"));
 }
 
+#[tokio::test]
+async fn a_client_that_may_skip_its_body_is_told_not_to_reuse_the_connection() {
+    let url = spent().await;
+    for (headers, closes) in [("expect: 100-continue\r\n", true), ("", false)] {
+        let mut answer = Vec::new();
+        start_upload(&url, 1 << 20, headers).await.read_until(b'}', &mut answer).await.unwrap();
+        assert_eq!(String::from_utf8(answer).unwrap().contains("connection: close"), closes);
+    }
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_refused_body_is_read_for_a_bounded_size_and_time() {
     let app = Site::default().app(api(Rule::new(1, "1h")));

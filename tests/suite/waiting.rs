@@ -244,3 +244,15 @@ async fn waiters_on_a_far_redis_all_pass_and_never_too_fast() {
         assert!(finished.into_iter().max() >= Some(least));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_that_times_out_behind_another_is_told_how_long_it_waited() {
+    let limiter = PausedClock::start().limiter(api(Rule::new(1, "1h")));
+    passes(&limiter, 1).await;
+    // The head of the line is never polled again, so it does not take the quota that comes back.
+    let mut head = Box::pin(limiter.wait("api", "key"));
+    assert!(futures_util::poll!(&mut head).is_pending());
+    let behind = limiter.query("api", "key").longest_wait(Duration::from_secs(7_300)).wait().await;
+    let message = behind.unwrap_err().to_string();
+    assert!(message.contains("at least 7300."), "{message}");
+}

@@ -53,13 +53,14 @@ impl ConfigError {
     }
 }
 
-/// Keeps `each_end` characters at either end: a reason quotes its input first, and advises last.
+/// Keeps `each_end` bytes at either end: a reason quotes its input first, and advises last.
 fn shortened(text: &str, each_end: usize) -> Box<str> {
-    let mut starts = text.char_indices().map(|(at, _)| at);
-    match (starts.nth(each_end), starts.nth_back(each_end - 1)) {
-        (Some(cut), Some(resume)) => format!("{}…{}", &text[..cut], &text[resume..]).into(),
-        _ => text.into(),
+    if text.len() <= 2 * each_end {
+        return text.into();
     }
+    let start = (0..=each_end).rev().find_map(|end| text.get(..end)).unwrap_or_default();
+    let end = (text.len() - each_end..).find_map(|start| text.get(start..)).unwrap_or_default();
+    format!("{start}…{end}").into()
 }
 
 impl fmt::Display for ConfigError {

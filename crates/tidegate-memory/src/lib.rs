@@ -23,4 +23,4 @@ pub use log_throttle::LogThrottle;
 pub use store::MemoryStore;
 pub use table::{Bounds, Entry, Table, WhenFull};
 pub use wait::{Wait, Waited};
-pub use waiting::{Place, WaitLine, Waiters};
+pub use waiting::{WaitLine, Waiters};

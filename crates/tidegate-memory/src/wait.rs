@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use tidegate_core::{Ask, BoxFuture, CheckError, Op, Outcome, Reading};
+use tidegate_core::{Ask, BoxFuture, CheckError, Op, Outcome, Reading, micros};
 
 use crate::{TimeSource, WaitLine, Waiters, in_wall_time};
 
@@ -45,6 +45,7 @@ impl From<Waited> for Outcome {
 pub struct Wait<'a> {
     limiter: &'a dyn Waitable,
     line: WaitLine,
+    longest: Option<Duration>,
     running: Option<BoxFuture<'a, Result<Waited, CheckError>>>,
 }
 
@@ -53,18 +54,19 @@ impl<'a> Wait<'a> {
         let line = WaitLine {
             id,
             ask,
-            longest: None,
+            most_waiting: None,
+            give_up_at: None,
             changes_at: None,
             is_remote: false,
             misses_refunds: false,
         };
-        Self { limiter, line, running: None }
+        Self { limiter, line, longest: None, running: None }
     }
 
     /// Fails with [`CheckError::WaitTooLong`] as soon as it is clear that the wait would be
     /// longer than this.
     pub fn at_most(mut self, longest: Duration) -> Self {
-        self.line.longest = Some(longest);
+        self.longest = Some(longest);
         self
     }
 
@@ -84,9 +86,10 @@ impl Future for Wait<'_> {
     type Output = Result<Waited, CheckError>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let (limiter, line) = (self.limiter, self.line);
+        let (limiter, mut line, longest) = (self.limiter, self.line, self.longest);
         let running = self.running.get_or_insert_with(|| {
             let (waiters, time) = limiter.waiters();
+            line.give_up_at = longest.map(|longest| time.now() + micros(longest));
             Box::pin(waiters.wait(time, line, move |op, ask| {
                 let reading = limiter.run(op, line.id, ask);
                 ready(reading.map(|reading| {

@@ -1,21 +1,19 @@
-//! A rule in one limiter: its counters in memory, and what it keeps through reloads.
+//! A rule in one limiter: its counters in memory, and the demands that it makes of them.
 
 use std::sync::{
-    Arc, LazyLock, Mutex, PoisonError, RwLock,
+    Arc, Mutex, PoisonError, RwLock,
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
 use smallvec::SmallVec;
-use tidegate_core::{Ask, CheckError, Micros, Op, Quota};
-use tidegate_memory::{Bounds, Entry, LogThrottle, MemoryStore, Table, TimeSource};
-use tidegate_store::lock;
+use tidegate_core::{Ask, CheckError, Key, Micros, Op, Quota, Reading};
+use tidegate_memory::{Bounds, Entry, LogThrottle, MemoryStore, Table, TimeSource, lock};
 
 use crate::{
-    carry_over::History,
-    demand::{Demand, Failure},
-    rules::{Policy, ScopeId, ScopesInUse},
-    standing::Source,
-    telemetry::{self, RuleTelemetry, Verdict},
+    carry_over::Past,
+    charge::{Charge, Demand, Demands, Failure, Source},
+    rules::{Choice, Claims, Limits, Policy, Scope, ScopeId},
+    telemetry::{self, RuleTelemetry},
 };
 
 /// How many other algorithms and windows a rule's `reset` keeps track of.
@@ -23,17 +21,21 @@ const MOST_OTHER_KINDS: usize = 16;
 /// How many unknown plans are logged for each rule.
 const MOST_UNKNOWN_PLANS: usize = 64;
 
-/// A rule in one limiter, with its counters in memory.
-#[derive(Clone)]
 pub(crate) struct ActiveRule {
-    /// Whether one quota holds for everyone, and has for long enough that no former one matters.
-    pub(crate) is_plain: bool,
     pub(crate) policy: Arc<Policy>,
     pub(crate) table: Arc<Table>,
-    history: Arc<History>,
-    /// The scopes of the rule's limits, present and former.
-    pub(crate) scopes: ScopesInUse,
     pub(crate) seen: Arc<Seen>,
+    /// What each of the rule's demands starts from.
+    blank: Charge,
+    /// Whether `blank` has everyone's quota, unless code brings another.
+    is_plain: bool,
+    /// Whether the limits, present or former, have plans or ranges of addresses.
+    pub(crate) reads_plan: bool,
+    pub(crate) reads_address: bool,
+    pub(crate) past: Past,
+    past_ends_at: Micros,
+    /// Set by the first request after that, which spares the others the clock.
+    has_past_ended: AtomicBool,
     /// [`Seen::reloads`] when these settings came.
     reloads: u32,
 }
@@ -41,9 +43,9 @@ pub(crate) struct ActiveRule {
 /// What a rule has seen of requests, through all reloads.
 #[derive(Default)]
 pub(crate) struct Seen {
+    pub(crate) telemetry: RuleTelemetry,
     pub(crate) has_warned_of_missing_key: AtomicBool,
     pub(crate) late_lookups: LogThrottle,
-    telemetry: RuleTelemetry,
     /// Quotas from code with another algorithm or window than the rule's. Each is another counter.
     other_kinds: RwLock<Vec<Quota>>,
     unknown_plans: RwLock<Vec<ScopeId>>,
@@ -62,117 +64,170 @@ fn note<T>(list: &RwLock<Vec<T>>, most: usize, new: T, is_same: impl Fn(&T) -> b
 }
 
 impl ActiveRule {
-    pub(crate) fn new(policy: &Arc<Policy>, memory: &MemoryStore) -> Self {
-        let table = memory.table(&policy.name, policy.quota, policy.bounds);
-        Self::with(policy, table, History::default(), Arc::default())
-    }
-
-    /// The same rule under new settings.
-    pub(crate) fn followed_by(&self, policy: &Arc<Policy>, now: Micros) -> Self {
-        let limits = [&*self.policy.limits, &policy.limits];
-        let penalties = [self.policy.block_for, policy.block_for];
-        let history = self.history.after_change(limits, penalties, &self.other_kinds(), now);
-        // A key takes a place for each of its counters.
-        let max_keys = policy.bounds.max_keys.saturating_mul(1 + history.most_formers());
-        let mut reloads = lock(&self.seen.reloads);
-        *reloads = reloads.wrapping_add(1);
-        self.table.set_bounds(Bounds { max_keys, ..policy.bounds });
+    /// The rule at `index` in its snapshot. It takes over from the `earlier` one of its name.
+    pub(crate) fn new(
+        index: usize,
+        policy: &Arc<Policy>,
+        earlier: Option<&Self>,
+        memory: &MemoryStore,
+        now: Micros,
+    ) -> Self {
+        let Policy { name, limits, bounds, shadow, block_for, .. } = &**policy;
+        let table = memory.table(name, limits.own, *bounds);
+        let (mut past, mut seen, mut reloads) = (Past::new(policy), Arc::default(), 0);
+        if let Some(earlier) = earlier {
+            past = earlier.past.after(&earlier.policy, policy, &earlier.other_kinds(), now);
+            seen = earlier.seen.clone();
+            let mut newest = lock(&earlier.seen.reloads);
+            reloads = newest.wrapping_add(1);
+            *newest = reloads;
+            let max_keys = bounds.max_keys.saturating_mul(1 + past.places());
+            table.set_bounds(Bounds { max_keys, ..*bounds });
+        }
+        let ask = Ask { shadow: *shadow, block_for: *block_for, ..Ask::new(limits.own, 0) };
+        let any = |has: fn(&Limits) -> bool| has(limits) || past.limits.iter().any(|it| has(&it.0));
         Self {
-            reloads: *reloads,
-            ..Self::with(policy, self.table.clone(), history, self.seen.clone())
+            reads_plan: any(|limits| limits.has_plans),
+            reads_address: any(Limits::has_ranges),
+            blank: Charge::new(index, ask),
+            is_plain: policy.enabled && limits.is_plain() && past.limits.is_empty(),
+            past_ends_at: past.ends_at(),
+            has_past_ended: past.limits.is_empty().into(),
+            policy: policy.clone(),
+            table,
+            seen,
+            past,
+            reloads,
         }
     }
 
-    /// The former limits, while their counters may hold anything.
-    #[inline]
-    pub(crate) fn live_history(&self, time: &TimeSource) -> Option<&History> {
-        let history = &*self.history;
-        if history.is_empty() || history.has_ended.load(Relaxed) {
-            return None;
-        } else if time.now() < history.ends_at {
-            return Some(history);
+    /// Adds a demand at the rule's own quota, and gives its empty key to fill in. Then comes
+    /// [`ActiveRule::choose_quota`].
+    #[inline(always)]
+    pub(crate) fn add_demand<'a>(&self, cost: u32, demands: &'a mut Demands) -> &'a mut Key {
+        demands.push(Demand { key: Key::EMPTY, charge: self.blank });
+        let demand = demands.last_mut().expect("it was just added");
+        demand.charge.ask.cost = cost;
+        &mut demand.key
+    }
+
+    /// Adds a demand that passes and is not counted.
+    pub(crate) fn add_exempt(&self, demands: &mut Demands, time: &TimeSource) {
+        let mut charge = Charge { is_closed: self.policy.limits.is_closed, ..self.blank };
+        charge.exempt(time.now());
+        demands.push(Demand { key: Key::EMPTY, charge });
+    }
+
+    /// Gives the last demand the quota of its key, and adds one for each of its former counters.
+    #[inline(always)]
+    pub(crate) fn choose_quota(
+        &self,
+        demands: &mut Demands,
+        claims: &Claims<'_>,
+        time: &TimeSource,
+    ) {
+        match demands.last_mut() {
+            Some(demand) if self.is_plain && claims.quota.is_none() && claims.plan.is_none() => {
+                demand.key.group_ipv6(self.policy.ipv6_prefix);
+            }
+            _ => self.choose_among_limits(demands, *claims, time),
         }
-        history.has_ended.store(true, Relaxed);
-        let reloads = lock(&self.seen.reloads);
-        if *reloads == self.reloads {
+    }
+
+    fn choose_among_limits(
+        &self,
+        demands: &mut Demands,
+        mut claims: Claims<'_>,
+        time: &TimeSource,
+    ) {
+        let (Demand { key, charge }, limits) =
+            (demands.last_mut().expect("it was just added"), &self.policy.limits);
+        let key_address = key.as_address();
+        key.group_ipv6(self.policy.ipv6_prefix);
+        if !self.policy.enabled {
+            charge.is_closed = limits.is_closed;
+            return charge.exempt(time.now());
+        }
+        self.note_claims(&claims);
+        if claims.is_relayed {
+            // Anyone can send a forwarding header, so a proxy's override holds if it is the stricter.
+            let address = key_address.filter(|&address| Some(address) != claims.address);
+            let choices = [claims, Claims { address, ..claims }];
+            let [as_proxy, as_client] =
+                choices.map(|it| rate_and_burst(limits.choose(key, &it, || time.now(), |_, _| ())));
+            claims = choices[usize::from(as_proxy >= as_client)];
+        } else {
+            claims.address = claims.address.or(key_address);
+        }
+
+        let mut formers = Vec::new();
+        let choice =
+            limits.choose(key, &claims, || time.now(), |quota, at| formers.push((quota, at)));
+        (charge.quota, charge.ask.quota, charge.until) = (choice.quota, choice.quota, choice.until);
+        (charge.is_closed, charge.is_overridden) = (choice.is_closed, choice.is_override);
+        if choice.quota.is_in_flight() {
+            // Permits start no penalty, even where the rule's own quota does.
+            charge.ask.block_for = 0;
+        }
+        if choice.is_closed {
+            charge.reading = Reading { ok: charge.ask.cost == 0, ..Reading::untouched(time.now()) };
+            return;
+        }
+        if self.has_live_past(time) {
+            for &(ref limits, ended_at) in &self.past.limits {
+                let choice =
+                    limits.choose(key, &claims, || ended_at, |quota, at| formers.push((quota, at)));
+                formers.push((choice.quota, ended_at));
+            }
+        }
+        if !formers.is_empty() {
+            self.add_formers(demands, formers, time.now());
+        }
+    }
+
+    /// Follows the last demand with one for each counter of `formers`: the quotas that its key had,
+    /// each with the time at which it ended.
+    #[cold]
+    fn add_formers(&self, demands: &mut Demands, mut formers: Vec<(Quota, Micros)>, now: Micros) {
+        let Demand { key, charge: own } = demands.last().expect("it was just added").clone();
+        formers.retain(|(quota, _)| quota.counter_kind() != own.quota.counter_kind());
+        formers.sort_by_key(|&(quota, ended_at)| (quota.counter_kind(), !ended_at));
+        formers.dedup_by_key(|(quota, _)| quota.counter_kind());
+        let charges = formers
+            .into_iter()
+            .filter_map(|(quota, ended_at)| self.past.charge(&own, quota, ended_at, now));
+        demands.extend(charges.map(|charge| Demand { key: key.clone(), charge }));
+    }
+
+    /// Whether former counters may hold anything. Once they cannot, the table loses their room.
+    fn has_live_past(&self, time: &TimeSource) -> bool {
+        if self.has_past_ended.load(Relaxed) {
+            return false;
+        } else if time.now() < self.past_ends_at {
+            return true;
+        }
+        self.has_past_ended.store(true, Relaxed);
+        let newest = lock(&self.seen.reloads);
+        if *newest == self.reloads {
             self.table.set_bounds(self.policy.bounds);
         }
-        None
+        false
     }
 
-    fn with(policy: &Arc<Policy>, table: Arc<Table>, history: History, seen: Arc<Seen>) -> Self {
-        let is_plain = policy.enabled && policy.limits.is_plain() && history.is_empty();
-        let mut scopes = policy.limits.in_use.clone();
-        scopes.include(&history.in_use);
-        // Most rules have no past, and share one value that says so.
-        static NO_HISTORY: LazyLock<Arc<History>> = LazyLock::new(Arc::default);
-        let history = if history.is_blank() { NO_HISTORY.clone() } else { Arc::new(history) };
-        Self { is_plain, policy: policy.clone(), table, history, scopes, seen, reloads: 0 }
-    }
-
-    /// A demand at the rule's own quota, with an empty key. `index` is the rule's in its snapshot.
-    #[inline(always)]
-    pub(crate) fn demand(&self, index: usize, cost: u32) -> Demand {
-        let mut demand = Demand::BLANK;
-        self.fill(&mut demand, index, cost);
-        demand
-    }
-
-    /// Makes a [`Demand::BLANK`] into [`ActiveRule::demand`] in place.
-    #[inline(always)]
-    pub(crate) fn fill(&self, demand: &mut Demand, index: usize, cost: u32) {
-        let Policy { quota, shadow, block_for, .. } = *self.policy;
-        (demand.rule, demand.ask) = (index, Ask { shadow, block_for, ..Ask::new(quota, cost) });
-    }
-
-    /// The demand of a request that the rule does not count. It always passes.
-    #[cold]
-    pub(crate) fn idle_demand(&self, index: usize) -> Demand {
-        Demand {
-            ask: Ask::new(self.policy.quota, 0),
-            source: Source::Disabled,
-            ..self.demand(index, 0)
-        }
-    }
-
-    /// The name of a demand's counter in this process.
-    #[inline]
-    pub(crate) fn counter_id(&self, demand: &Demand) -> u64 {
-        self.table.counter_id(demand.key.as_bytes(), &demand.ask.quota)
-    }
-
-    /// Logs and counts what became of a demand.
-    #[inline(always)]
-    pub(crate) fn count(&self, demand: &Demand, verdict: Verdict) {
-        if demand.source != Source::Disabled {
-            let is_degraded = demand.standing().is_degraded();
-            self.seen.telemetry.decided(&self.policy.name, verdict, is_degraded, &self.table);
-        }
-        if demand.is_overridden {
-            self.seen.telemetry.overridden(&self.policy.name, verdict);
-        }
-    }
-
-    pub(crate) fn count_failure(&self, is_degraded: bool) {
-        self.seen.telemetry.decided(
-            &self.policy.name,
-            Verdict::Unavailable,
-            is_degraded,
-            &self.table,
-        );
-    }
-
-    /// Notes that a quota from code is in use, so that a reset or a reload knows of its counters.
-    pub(crate) fn note_kind(&self, quota: Quota) {
-        let is_same = |known: &Quota| known.counter_kind() == quota.counter_kind();
-        if !is_same(&self.policy.quota) {
-            note(&self.seen.other_kinds, MOST_OTHER_KINDS, quota, is_same);
-        }
-    }
-
-    pub(crate) fn note_unknown_plan(&self, name: &str, id: ScopeId) {
-        if note(&self.seen.unknown_plans, MOST_UNKNOWN_PLANS, id, |known| *known == id) {
-            telemetry::unknown_plan(&self.policy.name, name);
+    /// Notes a quota from code, so that a reset or a reload knows of its counters, and logs a plan
+    /// that the rule lacks.
+    fn note_claims(&self, claims: &Claims<'_>) {
+        let Policy { name, limits, .. } = &*self.policy;
+        if let Some(quota) = claims.quota {
+            let is_same = |known: &Quota| known.counter_kind() == quota.counter_kind();
+            if !is_same(&limits.own) {
+                note(&self.seen.other_kinds, MOST_OTHER_KINDS, quota, is_same);
+            }
+        } else if let Some((plan, id)) = claims.plan.map(|plan| (plan, Scope::Plan(plan).id()))
+            && limits.get(id).is_none()
+            && note(&self.seen.unknown_plans, MOST_UNKNOWN_PLANS, id, |known| *known == id)
+        {
+            telemetry::unknown_plan(name, plan);
         }
     }
 
@@ -180,45 +235,57 @@ impl ActiveRule {
         self.seen.other_kinds.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    /// When a counter whose usage is spent at `spent_at` can hold no penalty either.
-    pub(crate) fn forgets_at(&self, spent_at: Micros) -> Micros {
-        self.history.forgets_at(spent_at, self.policy.block_for)
-    }
-
     /// A quota for each counter that a key may have under this rule, `also`'s included.
     pub(crate) fn all_kinds(&self, also: Quota) -> Vec<Quota> {
+        let limits = self.past.limits.iter().map(|(limits, _)| limits).chain([&self.policy.limits]);
         let mut quotas = self.other_kinds();
-        quotas.extend(self.policy.limits.quotas().chain(self.history.quotas()).chain([also]));
+        quotas.extend(limits.flat_map(|limits| limits.quotas()).chain([also]));
         quotas.sort_by_key(Quota::counter_kind);
         quotas.dedup_by_key(|quota| quota.counter_kind());
         quotas
     }
+
+    /// The name of a demand's counter in this process.
+    #[inline]
+    pub(crate) fn counter_id(&self, demand: &Demand) -> u64 {
+        self.table.counter_id(demand.key.as_bytes(), &demand.charge.ask.quota)
+    }
+}
+
+fn rate_and_burst(Choice { quota, is_closed, .. }: Choice) -> (f64, u32) {
+    let rate = f64::from(quota.limit()) / quota.window_micros() as f64;
+    if is_closed { (0.0, 0) } else { (rate, quota.max_cost()) }
 }
 
 /// Runs `op` on this process's tables, in one atomic step.
 #[inline(always)]
 pub(crate) fn run_in_memory(
     op: &Op,
-    rules: &[ActiveRule],
+    rules: &[Arc<ActiveRule>],
     demands: &mut [Demand],
     time: &TimeSource,
 ) -> Result<(), Failure> {
     #[inline(always)]
-    fn entry<'a>(rules: &'a [ActiveRule], demand: &'a mut Demand) -> Entry<'a> {
-        let rule = &rules[demand.rule];
-        let id = rule.counter_id(demand);
-        Entry { table: &rule.table, id, ask: &demand.ask, reading: &mut demand.reading }
+    fn entry<'a>(rules: &'a [Arc<ActiveRule>], demand: &'a mut Demand) -> Entry<'a> {
+        let rule = &rules[demand.charge.rule];
+        let (id, Charge { ask, reading, source, .. }) =
+            (rule.counter_id(demand), &mut demand.charge);
+        *source = Source::Memory;
+        Entry { table: &rule.table, id, ask, reading }
     }
+    let is_counted = |demand: &&mut Demand| demand.charge.needs_counter();
     let ran = match &mut *demands {
-        [one] => Table::run(op, &mut [entry(rules, one)], || time.now()),
+        [one] if one.charge.needs_counter() => {
+            Table::run(op, &mut [entry(rules, one)], || time.now())
+        }
         several => {
             let mut entries: SmallVec<[Entry<'_>; 4]> = SmallVec::new();
-            several.iter_mut().for_each(|demand| entries.push(entry(rules, demand)));
+            several.iter_mut().filter(is_counted).for_each(|it| entries.push(entry(rules, it)));
             Table::run(op, &mut entries, || time.now())
         }
     };
-    match ran {
-        Ok(()) => Ok(()),
-        Err(full) => Err((demands[full].rule, CheckError::TableFull.into())),
-    }
+    ran.map_err(|full| {
+        let demand = demands.iter_mut().filter(is_counted).nth(full).expect("it has an entry");
+        (demand.charge.rule, CheckError::TableFull.into())
+    })
 }

@@ -10,10 +10,9 @@ mod request;
 
 mod rules;
 
-mod carry_over;
-mod standing;
+mod charge;
 
-mod demand;
+mod carry_over;
 
 mod active_rule;
 

@@ -55,3 +55,17 @@ fn a_dense_rules_file_is_an_error_within_a_gibibyte() {
         }
     }
 }
+
+#[test]
+fn a_reload_takes_no_more_work_for_the_overrides_that_came_before() {
+    let limiter = Limiter::builder(Rules::default()).clock(ManualClock::default()).build();
+    let reload = |turn: u32| {
+        let other = || Terms::new().algorithm(Algorithm::Gcra);
+        let rule =
+            (0..20).fold(Rule::new(100, "1h"), |rule, n| rule.override_key((turn, n), other()));
+        let rules = Rules::builder().rule("api", rule).build().unwrap();
+        allocation_counter::measure(|| drop(limiter.reload(rules).unwrap())).bytes_total
+    };
+    let allocated = Vec::from_iter((0..2_000).map(reload));
+    assert_eq!(allocated[1_999], allocated[10]);
+}

@@ -109,25 +109,19 @@ impl Waiters {
         self.count.load(Ordering::SeqCst) > 0 && self.lines().contains_key(&id)
     }
 
-    /// Takes the last place in a line.
-    pub(crate) fn join(&self, id: u64, cost: u32) -> Place<'_> {
-        self.take_place(self.lines().entry(id).or_default(), id, cost)
-    }
-
     /// Takes the last place in a line, unless `most` stand there already.
-    pub fn join_unless_full(&self, id: u64, most: NonZeroU32) -> Option<Place<'_>> {
+    pub(super) fn join(&self, id: u64, cost: u32, most: Option<NonZeroU32>) -> Option<Place<'_>> {
         let mut lines = self.lines();
         let line = lines.entry(id).or_default();
-        (line.waiting.len() < most.get() as usize).then(|| self.take_place(line, id, 0))
-    }
-
-    fn take_place(&self, line: &mut Line, id: u64, cost: u32) -> Place<'_> {
+        if most.is_some_and(|most| line.waiting.len() >= most.get() as usize) {
+            return None;
+        }
         self.count.fetch_add(1, Ordering::SeqCst);
         let (ticket, passes_after) = (line.next_ticket, line.cost_left + line.total_cost);
         line.next_ticket += 1;
         line.total_cost += u64::from(cost);
         line.waiting.insert(ticket, Waiter { cost, waker: None, turn_at: None });
-        Place { waiters: self, id, ticket, passes_after, pace: None }
+        Some(Place { waiters: self, id, ticket, passes_after, pace: None })
     }
 
     fn lines(&self) -> MutexGuard<'_, HashMap<u64, Line>> {
@@ -137,7 +131,7 @@ impl Waiters {
 
 /// A place in a line, given up on drop.
 #[derive(Debug)]
-pub struct Place<'a> {
+pub(super) struct Place<'a> {
     waiters: &'a Waiters,
     id: u64,
     ticket: u64,
@@ -172,7 +166,7 @@ impl Place<'_> {
     }
 
     /// Ends when this waiter may ask.
-    pub fn turn(&self) -> impl Future<Output = ()> {
+    pub(super) fn turn(&self) -> impl Future<Output = ()> {
         self.until(|line, is_head| {
             line.is_nudged &= !is_head;
             is_head || line.waiting[&self.ticket].turn_at.is_some()
@@ -185,7 +179,7 @@ impl Place<'_> {
     }
 
     /// Ends when this waiter is at the head and quota has come back.
-    pub fn nudged(&self) -> impl Future<Output = ()> {
+    pub(super) fn nudged(&self) -> impl Future<Output = ()> {
         self.until(|line, is_head| is_head && line.is_nudged)
     }
 

@@ -8,12 +8,12 @@
 mod line;
 mod pace;
 
-use std::{pin::pin, time::Duration};
+use std::{num::NonZeroU32, pin::pin, time::Duration};
 
 use futures_util::future::{Either, select};
-pub use line::{Place, Waiters};
+pub use line::Waiters;
 use pace::Pace;
-use tidegate_core::{Ask, CheckError, Micros, Op, Quota, Reading, micros};
+use tidegate_core::{Ask, CheckError, Micros, Op, Quota, Reading};
 
 use crate::TimeSource;
 
@@ -22,6 +22,8 @@ use crate::TimeSource;
 const LATENESS_FORGIVEN: Micros = 5_000;
 /// A waiter that may not hear of a refund or a reset, such as another process's, asks again this often.
 const LONGEST_SHARED_SLEEP: Micros = 1_000_000;
+/// Nobody knows when a permit will be freed, and another process frees one unseen.
+const PERMIT_POLL: Micros = 100_000;
 /// On Workers one request may not wake another, and a cancelled one is never dropped. There each
 /// waiter stands alone, on a timer of its own.
 const SHARES_LINES: bool = !cfg!(all(target_arch = "wasm32", target_os = "unknown"));
@@ -33,8 +35,10 @@ pub struct WaitLine {
     pub id: u64,
     /// What to ask for at the head of the line.
     pub ask: Ask,
-    /// The longest wait that the caller accepts.
-    pub longest: Option<Duration>,
+    /// How many may stand in the line. One more gives up at once.
+    pub most_waiting: Option<NonZeroU32>,
+    /// The end of the longest wait that the caller accepts.
+    pub give_up_at: Option<Micros>,
     /// When another quota takes the place of the ask's. No wait is reckoned to go past that.
     pub changes_at: Option<Micros>,
     /// Whether each try is a round trip to a shared store.
@@ -59,13 +63,10 @@ impl Waiters {
     where
         Tried: Future<Output = Result<(Reading, Quota, T), E>>,
     {
-        let WaitLine { id, ask, longest, changes_at, is_remote, misses_refunds } = line;
+        let WaitLine { id, ask, most_waiting, give_up_at, changes_at, is_remote, misses_refunds } =
+            line;
         ask.quota.check_cost(ask.cost)?;
-        if ask.cost == 0 {
-            return Ok(attempt(Op::Charge, ask).await?.2);
-        }
         let arrived = time.now();
-        let give_up_at = longest.map(|longest| arrived + micros(longest));
         let too_long =
             |wait: Micros| CheckError::WaitTooLong { needed: Duration::from_micros(wait) };
         let within_limit = |from: Micros, wait: Micros| {
@@ -77,14 +78,16 @@ impl Waiters {
         };
 
         let own = Self::default();
-        let mut place = if SHARES_LINES { self } else { &own }.join(id, ask.cost);
+        let waiters = if SHARES_LINES { self } else { &own };
+        let mut place = waiters.join(id, ask.cost, most_waiting).ok_or(too_long(0))?;
         let mut has_waited = place.cost_ahead() > 0;
         if has_waited && give_up_at.is_some() {
             let (reading, quota, _) = attempt(Op::Peek, ask).await?;
             // Those ahead may have passed while the store answered, and must not count twice.
+            let total = place.cost_ahead() + u64::from(ask.cost);
             within_limit(
                 arrived,
-                reading.least_wait(&quota, place.cost_ahead() + u64::from(ask.cost)),
+                if ask.quota.is_in_flight() { 0 } else { reading.least_wait(&quota, total) },
             )?;
         }
 
@@ -95,7 +98,7 @@ impl Waiters {
                     if let Either::Right(_) =
                         select(pin!(place.turn()), time.sleep_until(at + 1)).await
                     {
-                        return Err(too_long(0).into());
+                        return Err(too_long(time.now().saturating_sub(arrived)).into());
                     }
                 }
             }
@@ -112,12 +115,19 @@ impl Waiters {
                 place.pace = is_remote.then(pace);
                 return Ok(passed);
             }
-            let outcome = reading.outcome(&quota, ask.cost);
             place.fall_back_in_line();
             // A store's own clock may differ from ours, so only the length of its wait carries over.
             let now = time.now();
-            let from = if (asked_at..=now).contains(&reading.now) { reading.now } else { now };
-            let wait = within_limit(from, outcome.wait_micros())?;
+            let from = if (asked_at..=now).contains(&reading.now) && !ask.quota.is_in_flight() {
+                reading.now
+            } else {
+                now
+            };
+            let wait = match give_up_at.filter(|_| ask.quota.is_in_flight()) {
+                Some(at) => at.saturating_sub(now).clamp(1, PERMIT_POLL),
+                None => reading.outcome(&quota, ask.cost).wait_micros(),
+            };
+            let wait = within_limit(from, wait)?;
             let sleep = if misses_refunds { wait.min(LONGEST_SHARED_SLEEP) } else { wait };
             select(pin!(place.nudged()), time.sleep_until(from.saturating_add(sleep))).await;
             has_waited = true;

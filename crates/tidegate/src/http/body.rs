@@ -36,8 +36,8 @@ enum Own {
 
 impl<B> ResponseBody<B> {
     #[inline]
-    pub(super) fn passed(inner: B, permit: Permit, late: Option<Box<LateRefund>>) -> Self {
-        Self { inner: Some(inner), own: late.map(Own::LateRefund), permit }
+    pub(super) fn passed(inner: B, permit: Permit, late: Option<LateRefund>) -> Self {
+        Self { inner: Some(inner), own: late.map(|late| Own::LateRefund(late.into())), permit }
     }
 
     pub(super) fn refusal(refusal: Bytes) -> Self {

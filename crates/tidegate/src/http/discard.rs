@@ -10,8 +10,12 @@ use std::{
     time::Duration,
 };
 
-use bytes::Buf;
-use http::{Extensions, Version};
+use bytes::{Buf, Bytes};
+use http::{
+    HeaderValue, Response, Version,
+    header::{CONNECTION, EXPECT},
+    request::Parts,
+};
 use http_body::Body;
 
 use crate::runtime;
@@ -25,16 +29,21 @@ const LEAST_FRAME: usize = 256;
 /// reading the request's body no longer sends `100 Continue`.
 struct DiscardOnDrop<B: Body + Send + 'static>(Mutex<Option<B>>);
 
-/// Has `body` read and dropped after the response that `extensions` belong to. HTTP/2 and later can
-/// end one stream without a reset of the connection.
+/// Has the `body` of `request` read and dropped after `response`. HTTP/2 and later can end one stream
+/// without a reset of the connection.
 pub(super) fn discard_later<B: Body + Send + 'static>(
     body: B,
-    version: Version,
-    extensions: &mut Extensions,
+    request: &Parts,
+    response: &mut Response<Bytes>,
 ) {
-    if runtime::CAN_SPAWN && version < Version::HTTP_2 && !body.is_end_stream() {
-        extensions.insert(Arc::new(DiscardOnDrop(Mutex::new(Some(body)))));
+    if !runtime::CAN_SPAWN || request.version >= Version::HTTP_2 || body.is_end_stream() {
+        return;
     }
+    // Such a client may skip its body, and its next request would then be read as that body.
+    if request.headers.contains_key(EXPECT) {
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+    response.extensions_mut().insert(Arc::new(DiscardOnDrop(Mutex::new(Some(body)))));
 }
 
 impl<B: Body + Send + 'static> Drop for DiscardOnDrop<B> {

@@ -1,33 +1,35 @@
 //! What an Axum handler can take from the layer.
 
-use std::{convert::Infallible, fmt, sync::Arc};
+use std::{convert::Infallible, fmt};
 
 use axum::{
     extract::{FromRequestParts, OptionalFromRequestParts},
     response::{IntoResponseParts, ResponseParts},
 };
 use http::request::Parts;
-use tidegate_core::{ConfigError, Key, ToKey};
+use tidegate_core::ConfigError;
 
-use super::{
-    context::{Context, origin},
-    draft::Draft,
-    finish::tell_outer_layers,
-};
-use crate::request::{Caller, ClientIp};
+use super::ledger::{Kind, Ledger};
 use crate::{
-    demand::Demand,
-    limiter::{Admitted, Decision, Error, Permit, Receipt, admitted},
-    standing::Source,
+    charge,
+    limiter::{Admitted, Decision, Error, Permit, Receipt},
+    request::ClientIp,
 };
 
-fn context<'a>(request: &'a Parts, extractor: &str) -> Result<&'a Arc<Context>, Error> {
+pub(super) fn ledger<'a>(request: &'a Parts, extractor: &str) -> Result<&'a Ledger, Error> {
     let reason = "this extractor needs a `RateLimitLayer` around its route";
-    Context::of(request).ok_or_else(|| ConfigError::new(extractor, reason).into())
+    request.extensions.get().ok_or_else(|| ConfigError::new(extractor, reason).into())
 }
 
-fn tightest(context: &Arc<Context>) -> Option<Decision> {
-    context.chain().flat_map(|context| context.admission.decisions()).reduce(Decision::tighter)
+fn tightest(ledger: &Ledger) -> Option<Decision> {
+    let mut best = None;
+    ledger.for_each(|entry| {
+        if entry.kind == Kind::Layer && !entry.admission.demands.is_empty() {
+            let both = best.take().into_iter().chain([entry.admission.decision()]);
+            best = charge::tightest(both, |decision| &decision.charge);
+        }
+    });
+    best
 }
 
 /// The tightest decision of the layers around the handler. Take `Option<Decision>` where a
@@ -37,7 +39,7 @@ impl<S: Sync> FromRequestParts<S> for Decision {
 
     async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, Error> {
         let reason = "no rule applied to this request; take an `Option<Decision>`";
-        tightest(context(request, "Decision")?)
+        tightest(ledger(request, "Decision")?)
             .ok_or_else(|| ConfigError::new("Decision", reason).into())
     }
 }
@@ -46,7 +48,7 @@ impl<S: Sync> OptionalFromRequestParts<S> for Decision {
     type Rejection = Infallible;
 
     async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Option<Self>, Infallible> {
-        Ok(Context::of(request).and_then(tightest))
+        Ok(request.extensions.get().and_then(tightest))
     }
 }
 
@@ -56,7 +58,7 @@ impl IntoResponseParts for Decision {
 
     fn into_response_parts(self, mut response: ResponseParts) -> Result<ResponseParts, Infallible> {
         response.headers_mut().extend(self.headers());
-        tell_outer_layers(Some(self), false, response.extensions_mut());
+        response.extensions_mut().insert(self);
         Ok(response)
     }
 }
@@ -73,11 +75,10 @@ impl<S: Sync> FromRequestParts<S> for ClientIp {
     type Rejection = Error;
 
     async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, Error> {
-        let context = context(request, "ClientIp")?;
-        context
-            .client
-            .map(|client| Self(client.address))
-            .ok_or_else(|| Error::new(context.admission.snapshot.backend.diagnosis.no_address()))
+        let Ledger { entries, layer } = ledger(request, "ClientIp")?;
+        let entry = &entries.lock()[*layer];
+        let missing = || Error::new(entry.admission.snapshot.backend.diagnosis.no_address());
+        entry.client.map(|client| Self(client.address)).ok_or_else(missing)
     }
 }
 
@@ -95,15 +96,21 @@ impl<S: Sync> FromRequestParts<S> for ClientIp {
 ///     Ok("done")
 /// }
 /// ```
-pub struct Receipts(Arc<Context>);
+pub struct Receipts(Ledger);
 
 impl Receipts {
     /// The receipt of `rule`, if that rule charged this request and it was not taken before.
     pub fn take(&self, rule: &str) -> Option<Receipt> {
-        self.0.chain().find_map(|context| {
-            let wanted = context.admission.snapshot.set.find(rule)?;
-            context.take_receipts(|rule| rule == wanted).pop()
-        })
+        let mut receipt = None;
+        self.0.for_each(|entry| {
+            if receipt.is_none()
+                && entry.kind != Kind::OtherKey
+                && let Some(wanted) = entry.admission.snapshot.set.find(rule)
+            {
+                receipt = entry.take_receipts(|rule| rule == wanted).pop();
+            }
+        });
+        receipt
     }
 }
 
@@ -117,7 +124,7 @@ impl<S: Sync> FromRequestParts<S> for Receipts {
     type Rejection = Error;
 
     async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, Error> {
-        Ok(Self(context(request, "Receipts")?.clone()))
+        Ok(Self(ledger(request, "Receipts")?.clone()))
     }
 }
 
@@ -127,110 +134,8 @@ impl<S: Sync> FromRequestParts<S> for Permit {
     type Rejection = Error;
 
     async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, Error> {
-        let of_layer = |layer: &Context| layer.permit.upgrade().and(layer.ledger().permit.clone());
-        Ok(context(request, "Permit")?.chain().map(of_layer).fold(Self::default(), Self::and))
-    }
-}
-
-/// Extracts a way to check a named rule inside a handler. `?` gives the layer's own 429.
-/// This needs the feature `axum`.
-///
-/// ```
-/// use tidegate::{Error, Guard};
-///
-/// async fn export(guard: Guard) -> Result<&'static str, Error> {
-///     guard.check("exports").await?;
-///     Ok("started")
-/// }
-/// ```
-pub struct Guard {
-    outer: Arc<Context>,
-    request: Parts,
-}
-
-impl Guard {
-    /// Applies `rule` to this request as a layer would, with its key, plan, cost, refunds and
-    /// headers. A request is charged once under a rule, however many layers and guards name it.
-    /// `None` means that the rule is off or exempts the request. A permit is held until the
-    /// response's body has ended.
-    ///
-    /// # Errors
-    ///
-    /// A refusal, and whatever else would make the layer answer in place of the handler.
-    pub async fn check(&self, rule: &str) -> Result<Option<Decision>, Error> {
-        self.apply(rule).await.map_err(|error| self.addressed(error))
-    }
-
-    /// Charges `cost` to `key` under `rule`, at the quota of the request's plan. The rule's refunds
-    /// apply. The key may be someone else's, so its numbers are sent only if the handler returns them.
-    ///
-    /// # Errors
-    ///
-    /// As for [`Guard::check`].
-    pub async fn check_key(
-        &self,
-        rule: &str,
-        key: impl ToKey,
-        cost: u32,
-    ) -> Result<Admitted, Error> {
-        self.apply_to_key(rule, Key::new(key), cost).await.map_err(|error| self.addressed(error))
-    }
-
-    async fn apply(&self, name: &str) -> Result<Option<Decision>, Error> {
-        // One at a time, so that a check sees what another has charged.
-        let guards = self.outer.ledger().guard_lock.clone();
-        let _turn = guards.lock().await;
-        let (mut context, rule) = (self.outer.nested(), self.find(name)?);
-        let mut draft = Draft::new(&mut context, &self.request);
-        draft.add_matching(Some(name))?;
-        draft.complete().await?;
-        let admitted = context.admission.admit(&origin(&self.outer.client, &self.request)).await;
-        self.keep(admitted.inspect_err(|_| context.diagnose_refusal(&self.request))?);
-        self.outer.ledger().guarded.extend(context.admission.demands.drain(..));
-        let is_charge = |it: &Demand| it.rule == rule && it.source != Source::Disabled;
-        Ok(context.same_limiter().find_map(|outer| outer.find_charge(is_charge)))
-    }
-
-    async fn apply_to_key(&self, name: &str, key: Key, cost: u32) -> Result<Admitted, Error> {
-        let (mut context, rule) = (self.outer.nested(), self.find(name)?);
-        let mut draft = Draft::new(&mut context, &self.request);
-        draft.add_with_key(rule, cost, key);
-        draft.complete().await?;
-        self.keep(context.admission.admit(&origin(&self.outer.client, &self.request)).await?);
-        if context.rules().policies[rule].has_refunds() {
-            self.outer.ledger().keyed.extend(context.admission.demands.iter().cloned());
-        }
-        admitted(context.admission.decision())
-    }
-
-    /// Holds `permit` until the response's body has ended.
-    fn keep(&self, permit: Permit) {
-        if !permit.is_empty() {
-            let kept = &mut self.outer.ledger().permit;
-            *kept = std::mem::take(kept).and(permit);
-        }
-    }
-
-    fn find(&self, name: &str) -> Result<usize, Error> {
-        self.outer.admission.snapshot.set.find(name).ok_or_else(|| Error::unknown_rule(name))
-    }
-
-    fn addressed(&self, mut error: Error) -> Error {
-        error.0.caller = Caller::of(&self.request);
-        error
-    }
-}
-
-impl<S: Sync> FromRequestParts<S> for Guard {
-    type Rejection = Error;
-
-    async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, Error> {
-        Ok(Self { outer: context(request, "Guard")?.clone(), request: request.clone() })
-    }
-}
-
-impl fmt::Debug for Guard {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Guard").finish_non_exhaustive()
+        let mut permit = Self::default();
+        ledger(request, "Permit")?.for_each(|entry| permit.add(entry.permit.clone()));
+        Ok(permit)
     }
 }

@@ -2,34 +2,31 @@
 
 use std::{
     fmt,
-    hint::cold_path,
     pin::Pin,
     sync::Arc,
-    task::{Context as TaskContext, Poll, ready},
+    task::{Context, Poll, ready},
 };
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use http::{Request, Response, request::Parts};
+use http::{Request, Response, request::Parts, response};
 use http_body::Body;
 use pin_project_lite::pin_project;
 use tidegate_core::BoxFuture;
 use tower_service::Service;
 
 use super::{
-    admit::{Admitting, Progress, admit_later, admit_now},
     body::ResponseBody,
-    context::{Context, LayerConfig},
     discard::discard_later,
-    finish::{
-        LateRefund, add_headers, earned_refunds, finish_refusal, may_refund, refund, refund_locally,
-    },
+    draft::{Draft, diagnose_refusal},
+    finish::{LateRefund, Visit, listed},
+    headers::write_lists,
+    ledger::{Entry, Kind, LayerConfig, Ledger},
 };
-use crate::limiter::{Error, Permit, Receipt};
-use crate::request::Caller;
-
-/// The inner service's response, and what its body is to take over.
-type Answered<R> = (R, Permit, Option<Box<LateRefund>>);
+use crate::{
+    limiter::{Decision, Error, Permit},
+    request::Caller,
+};
 
 pin_project! {
     /// The future of a [`RateLimit`](crate::RateLimit) service.
@@ -42,23 +39,84 @@ pin_project! {
 pin_project! {
     #[project = StateProjection]
     enum State<S, In> where S: Service<Request<In>> {
-        Deciding {
-            admitted: Admitting,
-            held: Option<Box<(S, In)>>,
-        },
-        Refused { response: Option<Response<Bytes>> },
         Running {
             #[pin]
             response: S::Future,
-            context: Arc<Context>,
-            permit: Permit,
+            visit: Visit,
         },
-        Refunding {
-            refunded: BoxFuture<'static, Vec<Receipt>>,
-            response: Option<Box<Answered<S::Response>>>,
-            context: Arc<Context>,
-        },
+        // Boxed, so that the common future is small to move.
+        Rare { rare: Option<Box<Rare<S, In, S::Response>>> },
     }
+}
+
+enum Rare<S, In, Answer> {
+    /// With the service that was polled ready, and the request's body.
+    Deciding(BoxFuture<'static, (Parts, Verdict)>, S, In),
+    Refused(Response<Bytes>),
+    /// With the response, whose head the future has.
+    Finishing(BoxFuture<'static, (response::Parts, Permit, Option<LateRefund>)>, Answer),
+}
+
+/// The ledger of a request that passes, or else its refusal.
+type Verdict = Result<Ledger, Box<Response<Bytes>>>;
+
+/// What a request that has to wait does once it is given its head.
+type Later = Box<dyn FnOnce(Parts) -> BoxFuture<'static, (Parts, Verdict)>>;
+
+/// Decides the request if that needs no wait. Nothing here is generic, so it is compiled once.
+fn admit(layer: &LayerConfig, head: &mut Parts) -> Result<Verdict, Later> {
+    let outer = head.extensions.get::<Ledger>().cloned();
+    let mut entry = Entry::begin(layer, outer.as_ref(), head);
+    let mut draft = Draft::new(&mut entry, head, outer.as_ref());
+    let added = draft.add_matching(layer.only.as_deref());
+    let admitted = added.map_or_else(|error| Some(Err(error)), |()| draft.admit_now());
+    let lookups = draft.lookups;
+    let Some(admitted) = admitted else {
+        return Err(Box::new(move |mut head| {
+            Box::pin(async move {
+                let draft = Draft { lookups, ..Draft::new(&mut entry, &head, outer.as_ref()) };
+                let admitted = draft.admit().await;
+                let verdict = record(entry, outer, admitted, &mut head);
+                (head, verdict)
+            })
+        }));
+    };
+    Ok(record(entry, outer, admitted, head))
+}
+
+/// Puts a decided entry in the request's ledger.
+#[inline(always)]
+fn record(
+    mut entry: Entry,
+    outer: Option<Ledger>,
+    admitted: Result<Permit, Error>,
+    head: &mut Parts,
+) -> Verdict {
+    match admitted {
+        Ok(permit) => entry.permit = permit,
+        Err(error) => return Err(refuse(entry, outer, &error, head).into()),
+    }
+    let ledger = Ledger::add(outer, entry);
+    head.extensions.insert(ledger.clone());
+    Ok(ledger)
+}
+
+#[cold]
+fn refuse(mut entry: Entry, outer: Option<Ledger>, error: &Error, head: &Parts) -> Response<Bytes> {
+    diagnose_refusal(&entry, head);
+    let mut response = error.respond(&Caller::of(head));
+    let snapshot = Arc::clone(&entry.admission.snapshot);
+    if let Some((Decision { charge, .. }, style)) = error.decision().zip(snapshot.set.style.list) {
+        let rules = [(&*snapshot, charge)].into_iter().chain(listed(std::slice::from_ref(&entry)));
+        write_lists(rules, style, response.headers_mut());
+    }
+    if let Some(outer) = outer {
+        // One limiter's rules pass or fail together, even from different layers.
+        outer.for_each(|enclosing| enclosing.is_undone |= enclosing.is_of(&snapshot));
+        entry.kind = Kind::Answer;
+        Ledger::add(Some(outer), entry);
+    }
+    response
 }
 
 impl<S: Service<Request<In>>, In: Body + Send + 'static> ResponseFuture<S, In> {
@@ -68,56 +126,36 @@ impl<S: Service<Request<In>>, In: Body + Send + 'static> ResponseFuture<S, In> {
         S: Clone,
     {
         let (mut head, body) = request.into_parts();
-        match admit_now(layer, &mut head) {
-            (context, Progress::Admitted(permit)) => {
-                Self::running(context, permit, service, head, body)
-            }
-            (context, Progress::Refused(error)) => {
-                cold_path();
+        match admit(layer, &mut head) {
+            Ok(Ok(ledger)) => Self::running(ledger, service, Request::from_parts(head, body)),
+            Ok(Err(refusal)) => {
                 // Gives back what `poll_ready` reserved, such as a concurrency limit's permit.
                 *service = service.clone();
-                Self::refused(error, &context, &head, body)
+                Self::refused(*refusal, &head, body)
             }
-            (context, Progress::Undecided(lookups)) => {
-                cold_path();
-                // The service that was polled ready goes with the request.
-                let held = Some(Box::new((std::mem::replace(service, service.clone()), body)));
-                Self {
-                    state: State::Deciding { admitted: admit_later(context, head, lookups), held },
-                }
-            }
+            Err(later) => Self::rare(Rare::Deciding(
+                later(head),
+                std::mem::replace(service, service.clone()),
+                body,
+            )),
         }
     }
 
-    #[inline(never)]
-    fn refused(error: Error, context: &Context, request: &Parts, body: In) -> Self {
-        context.diagnose_refusal(request);
-        // One limiter's rules pass or fail together, even from different layers.
-        context.same_limiter().for_each(|outer| outer.ledger().is_undone = true);
-        let mut response = error.respond(&Caller::of(request));
-        if let Some(decision) = error.0.decision {
-            finish_refusal(context, decision, &mut response);
-        }
-        discard_later(body, request.version, response.extensions_mut());
-        Self { state: State::Refused { response: Some(response) } }
+    #[inline]
+    fn running(ledger: Ledger, service: &mut S, request: Request<In>) -> Self {
+        let visit = Visit(Some(ledger));
+        Self { state: State::Running { response: service.call(request), visit } }
     }
 
-    #[inline(always)]
-    fn running(
-        context: Arc<Context>,
-        permit: Permit,
-        service: &mut S,
-        mut head: Parts,
-        body: In,
-    ) -> Self {
-        head.extensions.insert(context.clone());
-        Self {
-            state: State::Running {
-                response: service.call(Request::from_parts(head, body)),
-                context,
-                permit,
-            },
-        }
+    #[cold]
+    fn refused(mut response: Response<Bytes>, request: &Parts, body: In) -> Self {
+        discard_later(body, request, &mut response);
+        Self::rare(Rare::Refused(response))
+    }
+
+    #[cold]
+    fn rare(rare: Rare<S, In, S::Response>) -> Self {
+        Self { state: State::Rare { rare: Some(Box::new(rare)) } }
     }
 }
 
@@ -128,76 +166,66 @@ where
 {
     type Output = Result<Response<ResponseBody<Out>>, S::Error>;
 
-    fn poll(mut self: Pin<&mut Self>, task: &mut TaskContext<'_>) -> Poll<Self::Output> {
-        const ENDED: &str = "a future is not polled after it has ended";
-        loop {
-            let next = match self.as_mut().project().state.project() {
-                StateProjection::Running { response, context, permit } => {
-                    let response = ready!(response.poll(task));
-                    let (permit, http) = (std::mem::take(permit), context.rules());
-                    let mut response = response?;
-                    if !may_refund(context, http) {
-                        add_headers(context, &http.style, &[], &[], &mut response);
-                        return Poll::Ready(Ok(
-                            response.map(|body| ResponseBody::passed(body, permit, None))
-                        ));
-                    }
-                    cold_path();
-                    let (head, body) = response.into_parts();
-                    let (mut receipts, late) = earned_refunds(context, &head);
-                    let permit = permit.and(std::mem::take(&mut context.ledger().permit));
-                    let response = (Response::from_parts(head, body), permit, late);
-                    if refund_locally(&mut receipts) {
-                        return Poll::Ready(Ok(after_refunds(context, &receipts, response)));
-                    }
-                    let (refunded, response) =
-                        (Box::pin(refund(receipts)), Some(Box::new(response)));
-                    Self {
-                        state: State::Refunding { refunded, response, context: context.clone() },
-                    }
-                }
-                StateProjection::Refused { response } => {
-                    return Poll::Ready(Ok(response
-                        .take()
-                        .expect(ENDED)
-                        .map(ResponseBody::refusal)));
-                }
-                StateProjection::Deciding { admitted, held } => {
-                    let (admitted, context, head) = ready!(admitted.poll_unpin(task));
-                    let (mut service, body) = *held.take().expect(ENDED);
-                    match admitted {
-                        Ok(permit) => Self::running(context, permit, &mut service, head, body),
-                        Err(error) => Self::refused(error, &context, &head, body),
-                    }
-                }
-                StateProjection::Refunding { refunded, response, context } => {
-                    let receipts = ready!(refunded.poll_unpin(task));
-                    return Poll::Ready(Ok(after_refunds(
-                        context,
-                        &receipts,
-                        *response.take().expect(ENDED),
-                    )));
-                }
-            };
-            self.set(next);
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Self::Output> {
+        if let StateProjection::Running { response, visit } =
+            self.as_mut().project().state.project()
+        {
+            let mut response = ready!(response.poll(task)).inspect_err(|_| *visit = Visit(None))?;
+            let shown = response.extensions().get::<Decision>().cloned().map(Box::new);
+            if let Some(permit) =
+                visit.finish_now(response.status(), shown.as_deref(), response.headers_mut())
+            {
+                return Poll::Ready(Ok(
+                    response.map(|body| ResponseBody::passed(body, permit, None))
+                ));
+            }
+            let (head, body) = response.into_parts();
+            let finishing = Box::pin(Visit(visit.0.take()).finish(head));
+            self.set(Self::rare(Rare::Finishing(finishing, Response::new(body))));
         }
+        self.poll_rare(task)
     }
 }
 
-#[inline(never)]
-fn after_refunds<B>(
-    context: &Context,
-    refunded: &[Receipt],
-    (mut response, permit, late): Answered<Response<B>>,
-) -> Response<ResponseBody<B>> {
-    add_headers(
-        context,
-        &context.rules().style,
-        &context.ledger().guarded,
-        refunded,
-        &mut response,
-    );
-    response.map(|body| ResponseBody::passed(body, permit, late))
+impl<S, In, Out> ResponseFuture<S, In>
+where
+    S: Service<Request<In>, Response = Response<Out>>,
+    In: Body + Send + 'static,
+{
+    #[inline(never)]
+    fn poll_rare(
+        mut self: Pin<&mut Self>,
+        task: &mut Context<'_>,
+    ) -> Poll<<Self as Future>::Output> {
+        let StateProjection::Rare { rare: slot } = self.as_mut().project().state.project() else {
+            unreachable!("the caller polls the running state")
+        };
+        let pending = match *slot.take().expect("a future is not polled after it has ended") {
+            Rare::Refused(response) => return Poll::Ready(Ok(response.map(ResponseBody::refusal))),
+            Rare::Finishing(mut finishing, rest) => match finishing.poll_unpin(task) {
+                Poll::Pending => Rare::Finishing(finishing, rest),
+                Poll::Ready((head, permit, late)) => {
+                    let body = ResponseBody::passed(rest.into_body(), permit, late);
+                    return Poll::Ready(Ok(Response::from_parts(head, body)));
+                }
+            },
+            Rare::Deciding(mut deciding, mut service, body) => match deciding.poll_unpin(task) {
+                Poll::Pending => Rare::Deciding(deciding, service, body),
+                Poll::Ready((head, verdict)) => {
+                    self.set(match verdict {
+                        Ok(ledger) => {
+                            Self::running(ledger, &mut service, Request::from_parts(head, body))
+                        }
+                        Err(refusal) => Self::refused(*refusal, &head, body),
+                    });
+                    return self.poll(task);
+                }
+            },
+        };
+        *slot = Some(Box::new(pending));
+        Poll::Pending
+    }
 }
 
 impl<S: Service<Request<In>>, In> fmt::Debug for ResponseFuture<S, In> {

@@ -1,6 +1,6 @@
 //! Header values with as few allocations as may be, since each costs as much as a check.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 
 use http::HeaderValue;
 
@@ -21,50 +21,6 @@ static SMALL_NUMBERS: &str = {
     }
 };
 
-const SLOTS: usize = 256;
-
-/// The values that this thread's responses have lately shared, such as limits and reset times.
-/// Cloning one costs less than making it.
-pub(super) struct Recent([(u64, Option<HeaderValue>); SLOTS]);
-
-impl Recent {
-    #[inline(always)]
-    pub(super) fn with(work: impl FnOnce(&mut Self)) {
-        thread_local!(static RECENT: Cell<Option<Box<Recent>>> = const { Cell::new(None) });
-        // A thread that is ending has no memory of its own.
-        let kept = RECENT.try_with(Cell::take).unwrap_or_default();
-        let mut recent = kept.unwrap_or_else(Self::empty);
-        work(&mut recent);
-        _ = RECENT.try_with(|kept| kept.set(Some(recent)));
-    }
-
-    #[cold]
-    fn empty() -> Box<Self> {
-        Box::new(Self([const { (0, None) }; SLOTS]))
-    }
-
-    /// What `make` gives, which `id` names. A number is its own id.
-    #[inline(always)]
-    pub(super) fn get(&mut self, id: u64, make: impl FnOnce() -> HeaderValue) -> HeaderValue {
-        // Fibonacci hashing, so that round numbers do not share a slot.
-        let slot = id.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - SLOTS.ilog2());
-        match &mut self.0[slot as usize] {
-            (known, Some(value)) if *known == id => value.clone(),
-            // Keeping a value costs a second allocation, so it must have been asked for twice.
-            (known, kept) if *known == id => kept.insert(make()).clone(),
-            slot => {
-                *slot = (id, None);
-                make()
-            }
-        }
-    }
-
-    #[inline(always)]
-    pub(super) fn number(&mut self, value: u64) -> HeaderValue {
-        self.get(value, || number(value))
-    }
-}
-
 #[inline]
 pub(super) fn number(value: u64) -> HeaderValue {
     if value >= 10_000 {
@@ -74,14 +30,19 @@ pub(super) fn number(value: u64) -> HeaderValue {
     HeaderValue::from_static(&SMALL_NUMBERS[end - length..end])
 }
 
-/// What `write` puts in an empty buffer, which must be printable ASCII.
-#[inline(always)]
-pub(super) fn text(write: impl FnOnce(&mut String)) -> HeaderValue {
-    thread_local!(static BUFFER: Cell<String> = const { Cell::new(String::new()) });
-    let mut buffer = BUFFER.try_with(Cell::take).unwrap_or_default();
-    buffer.clear();
-    write(&mut buffer);
-    let value = HeaderValue::from_str(&buffer).expect("the text is printable ASCII");
-    _ = BUFFER.try_with(|kept| kept.set(buffer));
-    value
+/// A number that many responses have, such as a limit or a reset time. Each thread keeps the last
+/// few, since cloning one costs less than making it.
+#[inline]
+pub(super) fn shared_number(value: u64) -> HeaderValue {
+    // A prime, so that round numbers do not share a slot.
+    const SLOTS: usize = 61;
+    thread_local! {
+        static KEPT: RefCell<[Option<(u64, HeaderValue)>; SLOTS]> = const { RefCell::new([const { None }; SLOTS]) };
+    }
+    let kept = |slots: &RefCell<[_; SLOTS]>| match &mut slots.borrow_mut()[value as usize % SLOTS] {
+        Some((known, kept)) if *known == value => HeaderValue::clone(kept),
+        slot => Option::insert(slot, (value, number(value))).1.clone(),
+    };
+    // A thread that is ending has no memory of its own.
+    KEPT.try_with(kept).unwrap_or_else(|_| number(value))
 }

@@ -1,23 +1,22 @@
 //! Rate-limit headers.
 
-use std::hash::{BuildHasher, Hash, Hasher};
-
-use foldhash::quality::FixedState;
 use http::{
-    HeaderMap, HeaderName, HeaderValue, Response, StatusCode,
+    HeaderMap, HeaderName, HeaderValue, StatusCode,
     header::{CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER},
 };
+use smallvec::SmallVec;
 use tidegate_core::{Micros, Outcome};
 
-use super::header_values::{Recent, number, text};
+use super::header_values::{number, shared_number};
 use crate::{
+    charge::Charge,
     limiter::{Decision, Snapshot, whole_seconds},
-    standing::Standing,
-};
-use crate::{
     request::starts_with,
     rules::{HeaderStyle, Style},
 };
+
+/// Keeps both IETF lists inside the 4 KB that nginx allows the head of a response.
+const MOST_LISTED: usize = 16;
 
 const X_LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
 const X_REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
@@ -39,64 +38,63 @@ fn insert(to: &mut HeaderMap, name: HeaderName, value: HeaderValue) {
     _ = to.try_insert(name, value);
 }
 
-/// Writes the IETF draft's two RFC 9651 lists, with an item for each rule's name and standing.
-pub(super) fn write_lists(rules: &[(&str, Standing)], style: HeaderStyle, to: &mut HeaderMap) {
+/// Writes the IETF draft's two RFC 9651 lists, with one item for each rule. Some clients read only
+/// the first, so the caller puts the tightest there.
+pub(super) fn write_lists<'a>(
+    charges: impl Iterator<Item = (&'a Snapshot, &'a Charge)>,
+    style: HeaderStyle,
+    to: &mut HeaderMap,
+) {
     let (left, until) =
         if style == HeaderStyle::IetfDraft12 { (";a=", ";w=") } else { (";r=", ";t=") };
-    let policies = || {
-        list(rules, |standing @ Standing { quota, .. }, text| {
-            push_parameter(
-                text,
-                ";q=",
-                if standing.limit() == 0 { 0 } else { quota.limit().into() },
-            );
-            match quota.is_in_flight() {
-                true => text.push_str(r#";qu="concurrent-requests""#),
-                false => push_parameter(text, ";w=", whole_seconds(quota.window_micros())),
-            }
-        })
-    };
-    let standings = list(rules, |standing, text| {
-        let outcome = standing.outcome();
-        push_parameter(text, left, outcome.remaining().min(standing.limit()).into());
-        // This is the time until more quota, and `Retry-After` must not be earlier.
-        let more_in = match outcome.is_allowed() && outcome.remaining() > 0 {
-            true => reset_delay(&outcome),
-            // A cost that can never fit has no wait of its own.
-            false if standing.is_too_costly() => reset_delay(&outcome),
-            false => whole_seconds(outcome.wait_micros()),
-        };
-        // Under a limit of 0 there never is more.
-        if standing.limit() > 0 {
-            push_parameter(text, until, more_in);
+    let (mut policies, mut standings, mut names) =
+        (List::new(), List::new(), SmallVec::<[&str; 4]>::new());
+    for (snapshot, charge @ Charge { quota, .. }) in charges {
+        let name = &*snapshot.policy(charge.rule).name;
+        if !charge.is_enforced() || names.contains(&name) || names.len() == MOST_LISTED {
+            continue;
         }
-    });
-    let mut id = FixedState::default().build_hasher();
-    rules.iter().for_each(|(name, it)| {
-        (name, it.limit(), it.quota.limit(), it.quota.counter_kind()).hash(&mut id)
-    });
-    // No number in a header has the top bit.
-    Recent::with(|recent| insert(to, POLICY, recent.get(id.finish() | 1 << 63, policies)));
-    insert(to, RATELIMIT, standings);
+        for list in [&mut policies, &mut standings] {
+            push(list, [if names.is_empty() { "\"" } else { ", \"" }, name, "\""]);
+        }
+        names.push(name);
+        push_parameter(
+            &mut policies,
+            ";q=",
+            if charge.is_closed { 0 } else { quota.limit().into() },
+        );
+        match quota.is_in_flight() {
+            true => push(&mut policies, [r#";qu="concurrent-requests""#]),
+            false => push_parameter(&mut policies, ";w=", whole_seconds(quota.window_micros())),
+        }
+        let outcome = charge.outcome();
+        push_parameter(&mut standings, left, outcome.remaining().min(charge.limit()).into());
+        // This is the time until more quota, and `Retry-After` must not be earlier. A cost that can
+        // never fit has no wait of its own, and under a limit of 0 there never is more.
+        let more_in =
+            match (outcome.is_allowed() && outcome.remaining() > 0) || charge.is_too_costly() {
+                true => reset_delay(&outcome),
+                false => whole_seconds(charge.wait().unwrap_or(outcome.wait_micros())),
+            };
+        if !charge.is_closed {
+            push_parameter(&mut standings, until, more_in);
+        }
+    }
+    for (name, list) in
+        [(POLICY, policies), (RATELIMIT, standings)].into_iter().filter(|_| !names.is_empty())
+    {
+        insert(to, name, HeaderValue::from_bytes(&list).expect("a rule's name is printable ASCII"));
+    }
 }
 
-/// Each rule's name, with what `parameters` adds to it.
-#[inline(always)]
-fn list(rules: &[(&str, Standing)], parameters: impl Fn(&Standing, &mut String)) -> HeaderValue {
-    text(|text| {
-        for (name, standing) in rules {
-            text.push_str(if text.is_empty() { "\"" } else { ", \"" });
-            text.push_str(name);
-            text.push('"');
-            parameters(standing, text);
-        }
-    })
+type List = SmallVec<[u8; 64]>;
+
+fn push<const N: usize>(list: &mut List, pieces: [&str; N]) {
+    pieces.iter().for_each(|piece| list.extend_from_slice(piece.as_bytes()));
 }
 
-#[inline(always)]
-fn push_parameter(text: &mut String, name: &str, value: u64) {
-    text.push_str(name);
-    text.push_str(itoa::Buffer::new().format(value));
+fn push_parameter(list: &mut List, name: &str, value: u64) {
+    push(list, [name, itoa::Buffer::new().format(value)]);
 }
 
 #[inline]
@@ -107,11 +105,10 @@ fn reset_delay(outcome: &Outcome) -> u64 {
 /// Whether a response that the layer let through is itself a refusal, such as an upstream's. Our
 /// numbers would tell its client that there is quota left.
 #[inline]
-pub(super) fn is_another_refusal<B>(response: &Response<B>) -> bool {
-    let headers = response.headers();
+pub(super) fn is_another_refusal(status: StatusCode, headers: &HeaderMap) -> bool {
     let has_numbers =
         || [X_REMAINING, REMAINING, RATELIMIT].iter().any(|name| headers.contains_key(name));
-    match response.status() {
+    match status {
         StatusCode::OK => match grpc_status(headers) {
             Some(RESOURCE_EXHAUSTED) => true,
             Some(PERMISSION_DENIED | UNAVAILABLE) => has_numbers(),
@@ -134,37 +131,30 @@ impl Decision {
     /// none, and neither has a request that `on_store_error = "allow"` let through uncounted.
     pub fn headers(&self) -> HeaderMap {
         let mut headers = HeaderMap::new();
-        let style = &self.snapshot.set.style;
-        write_headers(&self.snapshot, &self.standing, style, &mut headers);
+        self.write_headers(&mut headers);
         if !self.is_allowed() {
-            write_retry_headers(self.standing.wait(), &mut headers);
+            write_retry_headers(self.charge.wait(), &mut headers);
         }
         headers
     }
-}
 
-/// Writes `standing` in each of `style`'s families, replacing what is there.
-#[inline(always)]
-pub(super) fn write_headers(
-    snapshot: &Snapshot,
-    standing: &Standing,
-    style: &Style,
-    to: &mut HeaderMap,
-) {
-    write_numbers(standing, style, to);
-    if let Some(list) = style.list.filter(|_| standing.is_enforced()) {
-        write_lists(&[(&snapshot.policy(standing.rule).name, *standing)], list, to);
+    pub(super) fn write_headers(&self, to: &mut HeaderMap) {
+        let style = &self.snapshot.set.style;
+        write_numbers(&self.charge, style, to);
+        if let Some(list) = style.list {
+            write_lists([(&*self.snapshot, &self.charge)].into_iter(), list, to);
+        }
     }
 }
 
 /// Writes the limit, what remains and the reset, in those of `style`'s families that have them.
-#[inline(always)]
-pub(super) fn write_numbers(standing: &Standing, style: &Style, to: &mut HeaderMap) {
+#[inline]
+pub(super) fn write_numbers(charge: &Charge, style: &Style, to: &mut HeaderMap) {
     // Clients read the three numbers as a rate, which free permits are not.
-    if !standing.is_enforced() || (standing.quota.is_in_flight() && standing.reading.ok) {
+    if !charge.is_enforced() || (charge.quota.is_in_flight() && charge.reading.ok) {
         return;
     }
-    let (outcome, limit) = (standing.outcome_for_client(), standing.limit());
+    let (outcome, limit) = (charge.outcome(), charge.limit());
     let reset_epoch = outcome.reset_micros().div_ceil(1_000_000);
     let remaining = outcome.remaining().min(limit);
     if style.has_x_headers {
@@ -186,14 +176,9 @@ fn insert_numbers(
     to: &mut HeaderMap,
 ) {
     let [limit_name, remaining_name, reset_name] = names;
-    Recent::with(
-        #[inline(always)]
-        |recent| {
-            insert(to, limit_name, recent.number(limit.into()));
-            insert(to, remaining_name, number(remaining.into()));
-            insert(to, reset_name, recent.number(reset));
-        },
-    );
+    insert(to, limit_name, shared_number(limit.into()));
+    insert(to, remaining_name, number(remaining.into()));
+    insert(to, reset_name, shared_number(reset));
 }
 
 /// Writes what every refusal has. `wait` is `None` if no wait would help.

@@ -11,7 +11,7 @@ use tidegate_core::{ConfigError, ToKey};
 use tower_layer::Layer;
 use tower_service::Service;
 
-use super::{body::ResponseBody, context::LayerConfig, future::ResponseFuture};
+use super::{body::ResponseBody, future::ResponseFuture, ledger::LayerConfig};
 use crate::limiter::{Error, Limiter};
 use crate::request::{Owned, key_fn};
 

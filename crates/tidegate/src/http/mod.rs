@@ -1,18 +1,18 @@
-//! The Tower layer: from a request to demands, and from an admission to a response.
+//! The Tower layer: from a request to demands, and from their charges to a response.
 
-mod admit;
 mod body;
-mod context;
 mod discard;
 mod draft;
 #[cfg(feature = "axum")]
 mod extract;
-mod find_quota;
 mod finish;
 mod future;
+#[cfg(feature = "axum")]
+mod guard;
 mod header_values;
 mod headers;
 mod layer;
+mod ledger;
 mod refusal;
 mod rpc_ending;
 #[cfg(feature = "axum")]
@@ -20,6 +20,8 @@ mod status;
 
 pub use body::ResponseBody;
 #[cfg(feature = "axum")]
-pub use extract::{Guard, Receipts};
+pub use extract::Receipts;
 pub use future::ResponseFuture;
+#[cfg(feature = "axum")]
+pub use guard::Guard;
 pub use layer::{RateLimit, RateLimitLayer};

@@ -16,10 +16,7 @@ use serde_json::json;
 use tidegate_core::{CheckError, MAX_TIME, Micros, micros};
 use tidegate_memory::TimeSource;
 
-use super::{
-    headers::{write_headers, write_retry_headers},
-    rpc_ending::END_OF_STREAM,
-};
+use super::{headers::write_retry_headers, rpc_ending::END_OF_STREAM};
 use crate::{
     cause::Cause,
     limiter::{Error, ErrorKind, whole_seconds},
@@ -146,7 +143,7 @@ impl Error {
         let style = self.style();
         let mut headers = HeaderMap::with_capacity(style.header_count + 5);
         if let Some(decision) = self.decision() {
-            write_headers(&decision.snapshot, &decision.standing, style, &mut headers);
+            decision.write_headers(&mut headers);
         }
         write_retry_headers(self.wait(), &mut headers);
         if caller.is_browser {
@@ -159,7 +156,7 @@ impl Error {
     /// How long the client should wait, if waiting can help.
     fn wait(&self) -> Option<Micros> {
         match &self.0.cause {
-            Cause::Limited => self.decision()?.standing.wait(),
+            Cause::Limited => self.decision()?.charge.wait(),
             Cause::Check(CheckError::WaitTooLong { needed }) => Some(micros(*needed)),
             Cause::Check(CheckError::TableFull) | Cause::Store(_) => Some(OUTAGE_WAIT),
             _ => None,
@@ -229,7 +226,7 @@ impl Error {
     }
 
     fn retry_date(&self, wait: Micros) -> String {
-        let decided_at = self.decision().map(|it| it.standing.outcome_for_client().now_micros());
+        let decided_at = self.decision().map(|it| it.charge.outcome().now_micros());
         let now = decided_at.unwrap_or_else(|| TimeSource::system().now());
         let at = now.saturating_add(wait).min(MAX_TIME);
         let at = SystemTime::UNIX_EPOCH + Duration::from_millis(at.div_ceil(1_000));
@@ -255,9 +252,7 @@ impl Error {
 #[cfg(feature = "axum")]
 impl axum::response::IntoResponse for Error {
     fn into_response(self) -> axum::response::Response {
-        let mut response = self.to_response().map(axum::body::Body::from);
-        super::finish::tell_outer_layers(self.0.decision, true, response.extensions_mut());
-        response
+        self.to_response().map(axum::body::Body::from)
     }
 }
 

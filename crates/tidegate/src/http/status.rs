@@ -16,17 +16,17 @@ use serde_json::json;
 use tidegate_core::{ConfigError, Op, Usage};
 
 use super::{
-    context::{Context, LayerConfig},
     draft::Draft,
-    finish::{refund, tell_outer_layers},
+    finish::refund,
     layer::RateLimitLayer,
+    ledger::{Entry, Kind, LayerConfig, Ledger},
 };
 use crate::{
-    demand::Demand,
-    limiter::{Decision, Error, Limiter, Origin, Snapshot},
-    standing::Standing,
+    charge::{Charge, Demand},
+    limiter::{Decision, Error, Limiter, Snapshot},
+    request::KeyPart,
+    rules::Cost,
 };
-use crate::{request::KeyPart, rules::Cost};
 
 impl RateLimitLayer {
     /// A route that answers `GET …?rule=NAME` with the caller's own [`Decision`] as JSON, under
@@ -73,7 +73,7 @@ fn listable(limiter: &Limiter, name: &str) -> Result<Arc<str>, Error> {
 }
 
 fn why_unlisted(snapshot: &Snapshot, rule: usize) -> Option<&'static str> {
-    let mut key = snapshot.set.policies[rule].key.iter().flatten();
+    let mut key = snapshot.policy(rule).key.iter().flatten();
     if snapshot.policy(rule).shadow {
         Some("a shadow rule is not for clients to see")
     } else if key.any(KeyPart::depends_on_path) {
@@ -88,74 +88,88 @@ async fn respond(layer: &LayerConfig, listed: &[Arc<str>], mut request: Parts) -
         let headers = [(CONTENT_TYPE, "application/json"), (CACHE_CONTROL, "no-store")];
         (status, headers, body.to_string()).into_response()
     };
-    let mut context = Context::new(layer, &request);
-    context.find_client(layer, &mut request);
+    let outer = request.extensions.get::<Ledger>().cloned();
+    let mut entry = Entry::begin(layer, outer.as_ref(), &mut request);
     let mut query = form_urlencoded::parse(request.uri.query().unwrap_or_default().as_bytes());
     let Some((_, name)) = query.find(|(parameter, _)| parameter == "rule") else {
         return answer(StatusCode::BAD_REQUEST, json!({ "error": "Name a rule with ?rule=NAME" }));
     };
-    let snapshot = &context.admission.snapshot;
+    let snapshot = entry.admission.snapshot.clone();
     // A reload may have made a listed rule one that cannot be shown.
     let is_shown = |&rule: &usize| {
-        listed.contains(&snapshot.policy(rule).name) && why_unlisted(snapshot, rule).is_none()
+        listed.contains(&snapshot.policy(rule).name) && why_unlisted(&snapshot, rule).is_none()
     };
     let Some(rule) = snapshot.set.find(&name).filter(is_shown) else {
         return answer(StatusCode::NOT_FOUND, json!({ "error": "No such rule" }));
     };
-    match standing(context, rule, listed, &request).await {
-        Ok(decision) => {
-            let mut response = answer(StatusCode::OK, json!(decision));
-            tell_outer_layers(Some(decision), true, response.extensions_mut());
-            response
-        }
-        Err(error) => error.into_response(),
+    let decision = match standing(&mut entry, outer.as_ref(), rule, listed, &request).await {
+        Ok(decision) => decision,
+        Err(error) => return error.into_response(),
+    };
+    if outer.is_some() {
+        Ledger::add(outer, Entry::new(snapshot, Kind::Answer));
     }
+    let mut response = answer(StatusCode::OK, json!(decision));
+    response.extensions_mut().insert(decision);
+    response
 }
 
 async fn standing(
-    mut context: Context,
+    entry: &mut Entry,
+    outer: Option<&Ledger>,
     rule: usize,
     listed: &[Arc<str>],
     request: &Parts,
 ) -> Result<Decision, Error> {
-    let snapshot = context.admission.snapshot.clone();
+    let (snapshot, mut receipts) = (entry.admission.snapshot.clone(), Vec::new());
     // Mounted under the layer, asking must still not spend what it asks about.
-    let is_listed = |rule: usize| listed.contains(&snapshot.policy(rule).name);
-    refund(context.same_limiter().flat_map(|outer| outer.take_receipts(is_listed)).collect()).await;
-    if let Some(strict) =
-        context.same_limiter().find_map(|outer| outer.find_charge(|it| it.ask.block_for > 0))
-    {
+    let charged = outer.map_or_else(Vec::new, |outer| {
+        outer.for_each(|entry| {
+            if entry.is_of(&snapshot) && entry.kind != Kind::OtherKey {
+                receipts.extend(
+                    entry.take_receipts(|rule| listed.contains(&snapshot.policy(rule).name)),
+                );
+            }
+        });
+        outer.find(&snapshot, |_| true)
+    });
+    refund(receipts).await;
+    if let Some(strict) = charged.iter().find(|it| it.charge.ask.block_for > 0) {
         let reason = "asking could start this rule's penalty; add the status route \
             after `.layer(…)`, or exempt it";
-        return Err(ConfigError::new("status_route", reason).in_rule(strict.rule()).into());
+        return Err(ConfigError::new("status_route", reason)
+            .in_rule(&snapshot.policy(strict.charge.rule).name)
+            .into());
     }
 
     // This request's path and cost are not those of the requests that the rule counts.
-    let http = &snapshot.set.policies[rule];
-    let mut draft = Draft::new(&mut context, request);
-    if draft.is_client_exempt(rule) || !snapshot.policy(rule).enabled {
-        context.admission.demands.push(snapshot.rules[rule].idle_demand(rule));
-        return context.admission.check(Op::Peek, &Origin::DIRECT).await;
+    let policy = snapshot.policy(rule);
+    if !policy.enabled || policy.exempts_client(request, entry.client.as_ref()) {
+        snapshot.rules[rule].add_exempt(&mut entry.admission.demands, &snapshot.backend.time);
+    } else {
+        let mut draft = Draft::new(entry, request, None);
+        draft.add_at_cost(
+            rule,
+            if let Cost::Fixed(cost) = policy.cost { cost } else { 1 },
+            None,
+        )?;
+        draft.complete().await?;
     }
-    draft.add_at_cost(rule, if let Cost::Fixed(cost) = http.cost { cost } else { 1 }, None)?;
-    draft.complete().await?;
-    let key = &context.admission.demands[0].key;
-    let holds_permits = |it: &Demand| it.rule == rule && it.key == *key && it.takes_permits();
-    let own = context.same_limiter().find_map(|outer| outer.find_charge(holds_permits));
-    let mut decision = context.admission.check(Op::Peek, &Origin::DIRECT).await?;
-    if let Some(own) = own {
-        leave_out_permits(&mut decision.standing, own.standing.cost);
+    let mut decision = entry.admission.clone().check(Op::Peek).await?;
+    let is_own = |it: &&Demand| it.charge.rule == rule && it.key == entry.admission.demands[0].key;
+    if let Some(own) = charged.iter().find(is_own).filter(|it| it.charge.takes_permits()) {
+        leave_out_permits(&mut decision.charge, own.charge.ask.cost);
     }
     Ok(decision)
 }
 
 /// The asking request's own permits cannot go back before its answer, but will be free after it.
-fn leave_out_permits(standing: &mut Standing, permits: u32) {
-    let cap = standing.limit();
-    let held = match &mut standing.reading.usage {
+fn leave_out_permits(charge: &mut Charge, permits: u32) {
+    let cap = charge.limit();
+    let held = match &mut charge.reading.usage {
         Usage::Counter(counter) => &mut counter.first,
         Usage::Log(leases) => &mut leases.used,
     };
     *held = held.saturating_sub(permits);
-    standing.reading.ok |= standing.cost <= cap.saturating_sub(*held);
+    charge.reading.ok |= charge.ask.cost <= cap.saturating_sub(*held);
 }

@@ -1,25 +1,31 @@
-//! One request's demands, with the snapshot that they belong to.
+//! The one operation behind every way of asking: decide a request's demands together.
 
-use std::sync::Arc;
+use std::{net::IpAddr, sync::Arc};
 
 use futures_util::future::join_all;
-use smallvec::SmallVec;
-use tidegate_core::Op;
+use http::request::Parts;
+use tidegate_core::{ConfigError, Op, ToKey};
 
 use super::{
-    decide::{Origin, decide, decide_now},
-    decision::Decision,
-    error::Error,
-    holding,
-    permit::Permit,
-    receipt::Receipt,
-    snapshot::Snapshot,
+    decision::Decision, error::Error, hook::Refusal, permit::Permit, receipt::Receipt,
+    snapshot::Snapshot, waiting,
 };
-use crate::demand::Demand;
+use crate::{
+    active_rule::run_in_memory,
+    charge::{Charge, Demand, Demands, Failure, by_rule},
+    rules::Claims,
+    runtime,
+    telemetry::Verdict,
+};
 
-pub(crate) type Demands = SmallVec<[Demand; 1]>;
+/// Who is asking, for the hook. The default is a direct call, which has no request.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Asker<'a> {
+    pub(crate) request: Option<&'a Parts>,
+    pub(crate) client: Option<&'a IpAddr>,
+}
 
-/// The demands of one request, which pass or fail together, and then their answers.
+/// The demands of one request, which pass or fail together, and the snapshot that they belong to.
 #[derive(Clone)]
 pub(crate) struct Admission {
     pub(crate) snapshot: Arc<Snapshot>,
@@ -29,126 +35,227 @@ pub(crate) struct Admission {
 impl Admission {
     #[inline]
     pub(crate) fn new(snapshot: Arc<Snapshot>) -> Self {
-        Self { snapshot, demands: SmallVec::new() }
+        Self { snapshot, demands: Demands::new() }
     }
 
-    /// The same request, with only these demands.
-    pub(crate) fn with_demands(&self, demands: impl IntoIterator<Item = Demand>) -> Self {
-        Self { snapshot: self.snapshot.clone(), demands: demands.into_iter().collect() }
+    /// Adds the demands of a direct call.
+    #[inline(always)]
+    pub(super) fn add(
+        &mut self,
+        rule: &str,
+        key: impl ToKey,
+        cost: u32,
+        claims: &Claims<'_>,
+    ) -> Result<(), Error> {
+        let rule = &self.snapshot.rules[self.snapshot.find(rule)?];
+        key.append_to(rule.add_demand(cost, &mut self.demands));
+        rule.choose_quota(&mut self.demands, claims, &self.snapshot.backend.time);
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn charges(&self) -> impl Iterator<Item = &Charge> + Clone {
+        self.demands.iter().map(|demand| &demand.charge)
+    }
+
+    /// Whether the request passes, once it is decided.
+    #[inline]
+    pub(crate) fn admits(&self) -> bool {
+        self.charges().all(Charge::admits)
     }
 
     /// Whether there is no store to wait for.
+    #[inline]
     pub(crate) fn is_local(&self) -> bool {
-        is_local(&self.snapshot, &self.demands)
+        self.snapshot.backend.remote.is_none() || !self.charges().any(Charge::needs_counter)
     }
 
-    /// Charges or peeks at all the demands, and says whether their request is admitted.
-    pub(crate) async fn decide(&mut self, op: Op, origin: &Origin<'_>) -> Result<bool, Error> {
-        match self.is_local() {
-            true => decide_now(&self.snapshot, &op, &mut self.demands, origin),
-            false => Box::pin(decide(&self.snapshot, op, &mut self.demands, origin)).await,
+    /// Fails if a demand is for permits, which a call that returns none would free at once.
+    #[inline]
+    pub(super) fn refuse_permits(&self) -> Result<(), Error> {
+        let Some(charge) = self.charges().find(|charge| charge.quota.is_in_flight()) else {
+            return Ok(());
+        };
+        let reason = "this call has no permit to return; use `hold`, a guard or a layer";
+        Err(ConfigError::new("in_flight", reason)
+            .in_rule(&self.snapshot.policy(charge.rule).name)
+            .into())
+    }
+
+    /// What to run on the counters in place of `op`. A request that can never pass charges nothing:
+    /// a limit of 0 refuses it unread, and after too high a cost its counters are read for the headers.
+    #[inline]
+    fn screen(&self, op: Op) -> Option<Op> {
+        let mut hopeless =
+            self.charges().filter(|it| it.is_hopeless() && !it.ask.shadow).peekable();
+        match hopeless.peek() {
+            None => Some(op),
+            Some(_) => hopeless.all(|charge| !charge.is_closed).then_some(Op::Peek),
+        }
+    }
+
+    /// Charges or peeks at the counters, if they [are local](Admission::is_local).
+    #[inline(always)]
+    pub(super) fn decide_now(&mut self, op: Op) -> Result<(), Failure> {
+        let Some(op) = self.screen(op) else { return Ok(()) };
+        let Snapshot { rules, backend, .. } = &*self.snapshot;
+        run_in_memory(&op, rules, &mut self.demands, &backend.time)
+    }
+
+    /// Charges or peeks at the counters, wherever they are. If the caller leaves while the store is
+    /// answering, the charge is given back.
+    pub(super) async fn decide(&mut self, op: Op) -> Result<(), Failure> {
+        let Some(op) = self.screen(op).filter(|_| !self.is_local()) else {
+            return self.decide_now(op);
+        };
+        let mut own = self.clone();
+        let deciding = async move {
+            let Snapshot { rules, backend, .. } = &*own.snapshot;
+            let remote = backend.remote.as_ref().expect("the counters are not local");
+            let releases = Vec::from_iter(
+                own.demands
+                    .iter()
+                    .filter(|it| it.charge.takes_permits())
+                    .flat_map(|it| backend.releases.of(rules[it.charge.rule].counter_id(it))),
+            );
+            remote.run(op, rules, &mut own.demands).await?;
+            // A permit that this process has dropped is free, even if its release is still on its way.
+            if op == Op::Charge && !releases.is_empty() && !own.admits() {
+                join_all(releases.iter().map(|release| release.done())).await;
+                remote.run(op, rules, &mut own.demands).await?;
+            }
+            Ok(own)
+        };
+        let decided = match op {
+            Op::Charge => runtime::or_if_abandoned(deciding, Self::give_back).await,
+            _ => deciding.await,
+        };
+        self.demands = decided?.demands;
+        Ok(())
+    }
+
+    /// Undoes the charge of a request whose caller has left. A failure has been logged.
+    async fn give_back(self) {
+        if self.admits() {
+            drop(Permit::granted(&self.snapshot, &self.demands));
+            join_all(self.receipts().map(Receipt::refund)).await;
         }
     }
 
     /// Decides, and gives the tightest decision. There must be a demand.
-    pub(crate) async fn check(mut self, op: Op, origin: &Origin<'_>) -> Result<Decision, Error> {
-        self.decide(op, origin).await?;
-        Ok(self.decision())
+    pub(crate) async fn check(mut self, op: Op) -> Result<Decision, Error> {
+        let decided = self.decide(op).await;
+        self.into_decision(op, decided)
+    }
+
+    #[inline(always)]
+    pub(super) fn into_decision(
+        self,
+        op: Op,
+        decided: Result<(), Failure>,
+    ) -> Result<Decision, Error> {
+        self.report(op, decided, Asker::default())?;
+        Ok(Decision { charge: Demand::tightest(&self.demands).charge, snapshot: self.snapshot })
     }
 
     /// Charges, and gives the permits that were taken. A refusal is the `Err`.
-    pub(crate) async fn admit(&mut self, origin: &Origin<'_>) -> Result<Permit, Error> {
-        if let Some(admitted) = self.admit_now(origin) {
-            return admitted;
-        }
-        let permit = match self.demands.iter().any(Demand::takes_permits) {
-            true => Box::pin(holding::admit(&self.snapshot, &mut self.demands, origin)).await?,
-            false => self.decide(Op::Charge, origin).await?.then(Permit::default),
+    pub(crate) async fn admit(&mut self, asker: Asker<'_>) -> Result<Permit, Error> {
+        let decided = match self.may_queue() {
+            true => Box::pin(waiting::queue(self)).await,
+            false => self.decide(Op::Charge).await,
         };
-        permit.ok_or_else(|| refusal(&self.snapshot, &self.demands))
+        self.permit(decided, asker)
     }
 
-    /// The part of [`Admission::admit`] that needs no future. `None` means that the request may have
-    /// to wait for the store or in a queue.
+    /// [`Admission::admit`], unless the request may have to wait for the store or in a queue.
     #[inline(always)]
-    pub(crate) fn admit_now(&mut self, origin: &Origin<'_>) -> Option<Result<Permit, Error>> {
-        #[inline(never)]
-        fn several(
-            snapshot: &Arc<Snapshot>,
-            demands: &mut [Demand],
-            origin: &Origin<'_>,
-        ) -> Option<Result<Permit, Error>> {
-            admit_now(snapshot, demands, origin)
+    pub(crate) fn admit_now(&mut self, asker: Asker<'_>) -> Option<Result<Permit, Error>> {
+        if !self.is_local() || self.may_queue() {
+            return None;
         }
-        // The same code, which the compiler frees of its loops where it knows of one demand.
-        match &mut self.demands[..] {
-            [one] => admit_now(&self.snapshot, std::slice::from_mut(one), origin),
-            demands => several(&self.snapshot, demands, origin),
-        }
+        let decided = self.decide_now(Op::Charge);
+        Some(self.permit(decided, asker))
     }
 
-    /// The admission, for a call that has no permit to return.
-    pub(super) fn without_permits(self) -> Result<Self, Error> {
-        self.demands
-            .iter()
-            .try_for_each(|demand| holding::refuse_permits(&self.snapshot, demand))?;
-        Ok(self)
+    #[inline]
+    fn may_queue(&self) -> bool {
+        self.charges().any(|it| it.takes_permits() && self.snapshot.policy(it.rule).queue.is_some())
     }
 
-    /// Undoes the charge of a request whose caller has left. A failure has been logged, and nobody
-    /// is left to tell.
-    pub(super) async fn give_back(self) {
-        if self.demands.iter().all(Demand::admits) {
-            drop(Permit::granted(&self.snapshot, &self.demands));
-            join_all(self.receipts().into_iter().map(Receipt::refund)).await;
+    #[inline(always)]
+    fn permit(&self, decided: Result<(), Failure>, asker: Asker<'_>) -> Result<Permit, Error> {
+        match self.report(Op::Charge, decided, asker)? {
+            true if self.charges().any(Charge::takes_permits) => {
+                Ok(Permit::granted(&self.snapshot, &self.demands))
+            }
+            true => Ok(Permit::default()),
+            false => Err(Error::limited(self.decision())),
         }
     }
 
-    /// A receipt for each demand, in their order.
-    pub(super) fn receipts(&self) -> Vec<Receipt> {
-        self.demands.iter().map(|demand| Receipt(self.with_demands([demand.clone()]))).collect()
+    /// Counts and logs what was decided, and says whether the request is admitted.
+    #[inline(always)]
+    pub(super) fn report(
+        &self,
+        op: Op,
+        decided: Result<(), Failure>,
+        asker: Asker<'_>,
+    ) -> Result<bool, Error> {
+        if decided.is_err() || self.charges().any(|charge| !charge.reading.ok) {
+            return self.report_refusal(op, decided, asker);
+        }
+        for charge in self.charges().filter(|charge| op == Op::Charge && !charge.is_former) {
+            self.snapshot.count(charge, Verdict::Allowed);
+        }
+        Ok(true)
+    }
+
+    /// Some rule had no room, if only a shadow, or could not be decided.
+    #[cold]
+    fn report_refusal(
+        &self,
+        op: Op,
+        decided: Result<(), Failure>,
+        asker: Asker<'_>,
+    ) -> Result<bool, Error> {
+        let (snapshot, is_admitted) = (&self.snapshot, self.admits());
+        if let Err(failure) = decided {
+            snapshot.count_failure(failure.0);
+            return Err(Error::of_failure(snapshot, failure));
+        }
+        let tell_hook = |Demand { key, charge }: &Demand| {
+            let Some(hook) = &snapshot.backend.on_refusal else { return };
+            let decision = &Decision::of(snapshot, charge);
+            hook(&Refusal { decision, key, request: asker.request, client: asker.client.copied() });
+        };
+        for demand in by_rule(&self.demands).map(Demand::tightest).filter(|_| op == Op::Charge) {
+            match (is_admitted, demand.charge.reading.ok) {
+                (true, true) => snapshot.count(&demand.charge, Verdict::Allowed),
+                (true, false) => {
+                    snapshot.count(&demand.charge, Verdict::ShadowRefused);
+                    tell_hook(demand);
+                }
+                (false, _) if demand.charge.admits() => {}
+                (false, _) => snapshot.count(&demand.charge, Verdict::Refused),
+            }
+        }
+        if op == Op::Charge && !is_admitted {
+            tell_hook(Demand::tightest(&self.demands));
+        }
+        for charge in self.charges().filter(|charge| charge.is_too_costly() && !charge.admits()) {
+            let error = |error| Error::from(error).with_decision(Decision::of(snapshot, charge));
+            charge.quota.check_cost(charge.ask.cost).map_err(error)?;
+        }
+        Ok(is_admitted)
     }
 
     /// The tightest decision. There must be a demand.
-    #[inline]
     pub(crate) fn decision(&self) -> Decision {
-        self.decision_of(Demand::tightest(&self.demands))
+        Decision::of(&self.snapshot, &Demand::tightest(&self.demands).charge)
     }
 
-    pub(crate) fn decision_of(&self, demand: &Demand) -> Decision {
-        Decision::of(&self.snapshot, demand)
+    /// A receipt for each rule and key, in their order.
+    pub(crate) fn receipts(&self) -> impl Iterator<Item = Receipt> {
+        by_rule(&self.demands).map(|demands| Receipt::new(&self.snapshot, demands))
     }
-
-    pub(crate) fn decisions(&self) -> impl Iterator<Item = Decision> {
-        self.demands.iter().map(|demand| self.decision_of(demand))
-    }
-}
-
-#[inline(always)]
-fn is_local(snapshot: &Snapshot, demands: &[Demand]) -> bool {
-    snapshot.backend.remote.is_none() || demands.is_empty()
-}
-
-#[inline(always)]
-fn admit_now(
-    snapshot: &Arc<Snapshot>,
-    demands: &mut [Demand],
-    origin: &Origin<'_>,
-) -> Option<Result<Permit, Error>> {
-    let takes_permits = demands.iter().any(Demand::takes_permits);
-    let has_queue = |demand: &Demand| snapshot.policy(demand.rule).queue.is_some();
-    if !is_local(snapshot, demands) || (takes_permits && demands.iter().any(has_queue)) {
-        return None;
-    }
-    Some(match decide_now(snapshot, &Op::Charge, demands, origin) {
-        Ok(true) if takes_permits => Ok(Permit::granted(snapshot, demands)),
-        Ok(true) => Ok(Permit::default()),
-        Ok(false) => Err(refusal(snapshot, demands)),
-        Err(error) => Err(error),
-    })
-}
-
-#[inline(never)]
-fn refusal(snapshot: &Arc<Snapshot>, demands: &[Demand]) -> Error {
-    Error::limited(Decision::of(snapshot, Demand::tightest(demands)))
 }

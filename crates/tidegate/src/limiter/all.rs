@@ -5,9 +5,8 @@ use std::fmt;
 use tidegate_core::{ConfigError, Op};
 
 use super::{
-    admission::Admission,
+    admission::{Admission, Asker},
     current::Current,
-    decide::Origin,
     decision::{Admitted, Decision},
     error::{Error, admitted},
     permit::Permit,
@@ -40,7 +39,7 @@ impl All {
     ///
     /// Those of [`All`].
     pub async fn check(self) -> Result<Decision, Error> {
-        self.0?.without_permits()?.check(Op::Charge, &Origin::DIRECT).await
+        self.without_permits()?.check(Op::Charge).await
     }
 
     /// Charges every cost, or none if one is refused.
@@ -58,7 +57,7 @@ impl All {
     ///
     /// A refusal, and those of [`All`].
     pub async fn reserve(self) -> Result<Vec<Receipt>, Error> {
-        Ok(Self(self.0?.without_permits()).hold().await?.1)
+        Ok(Self(self.without_permits()).hold().await?.1)
     }
 
     /// [`All::reserve`], with one permit for all the queries on requests in flight; see
@@ -69,7 +68,11 @@ impl All {
     /// A refusal, and those of [`All`].
     pub async fn hold(self) -> Result<(Permit, Vec<Receipt>), Error> {
         let mut admission = self.0?;
-        Ok((admission.admit(&Origin::DIRECT).await?, admission.receipts()))
+        Ok((admission.admit(Asker::default()).await?, admission.receipts().collect()))
+    }
+
+    fn without_permits(self) -> Result<Admission, Error> {
+        self.0.and_then(|admission| admission.refuse_permits().map(|()| admission))
     }
 }
 
@@ -85,15 +88,16 @@ fn gather<'a>(
 ) -> Result<Admission, Error> {
     let invalid = |reason: &str| Err(ConfigError::new("all", reason).into());
     let mut admission = Admission::new(limiter.load());
-    for query in queries {
+    for (count, query) in queries.into_iter().enumerate() {
         if !std::ptr::eq(query.limiter, limiter) {
             return invalid("a query belongs to another limiter");
-        } else if admission.demands.len() == MOST_QUERIES {
+        } else if count == MOST_QUERIES {
             return invalid(&format!("it takes at most {MOST_QUERIES} queries"));
         }
+        let earlier = admission.demands.len();
         query.add_to(&mut admission)?;
-        if let [earlier @ .., new] = &admission.demands[..]
-            && earlier.iter().any(|known| known.rule == new.rule && known.key == new.key)
+        let (earlier, new) = (&admission.demands[..earlier], &admission.demands[earlier]);
+        if earlier.iter().any(|known| known.charge.rule == new.charge.rule && known.key == new.key)
         {
             return invalid("two queries have the same rule and key; add up their costs in one");
         }

@@ -11,11 +11,7 @@ use serde::{Serialize, Serializer, ser::SerializeStruct};
 use tidegate_core::Micros;
 
 use super::snapshot::Snapshot;
-use crate::{
-    demand::Demand,
-    rules::Policy,
-    standing::{Source, Standing},
-};
+use crate::{charge::Charge, rules::Policy};
 
 /// Whether a request passed, and where its key now stands under the tightest rule.
 ///
@@ -38,7 +34,7 @@ use crate::{
 #[must_use = "a refusal is an `Ok` too; look at `is_allowed()`, or call `limit` in place of `check`"]
 pub struct Decision {
     pub(crate) snapshot: Arc<Snapshot>,
-    pub(crate) standing: Standing,
+    pub(crate) charge: Charge,
 }
 
 /// A wait as `Retry-After` gives it.
@@ -47,19 +43,19 @@ pub(crate) fn whole_seconds(wait: Micros) -> u64 {
 }
 
 impl Decision {
-    pub(super) fn of(snapshot: &Arc<Snapshot>, demand: &Demand) -> Self {
-        Self { snapshot: snapshot.clone(), standing: demand.standing() }
+    pub(crate) fn of(snapshot: &Arc<Snapshot>, charge: &Charge) -> Self {
+        Self { snapshot: snapshot.clone(), charge: *charge }
     }
 
     #[inline]
     pub(crate) fn policy(&self) -> &Policy {
-        self.snapshot.policy(self.standing.rule)
+        self.snapshot.policy(self.charge.rule)
     }
 
     /// Whether the request passed. Under a shadow rule it always does.
     #[inline]
     pub fn is_allowed(&self) -> bool {
-        self.standing.admits()
+        self.charge.admits()
     }
 
     /// The rule's name.
@@ -69,26 +65,23 @@ impl Decision {
 
     /// The capacity: the most that can be spent at once.
     pub fn limit(&self) -> u32 {
-        match self.standing.source {
-            Source::Disabled if self.policy().limits.own().is_none() => 0,
-            _ => self.standing.limit(),
-        }
+        self.charge.limit()
     }
 
     /// What is left of the capacity, rounded down.
     pub fn remaining(&self) -> u32 {
-        self.standing.outcome().remaining().min(self.limit())
+        self.charge.outcome().remaining().min(self.limit())
     }
 
     /// See [`Outcome::reset`](crate::Outcome::reset).
     pub fn reset(&self) -> SystemTime {
-        self.standing.outcome_for_client().reset()
+        self.charge.outcome().reset()
     }
 
     /// For a refusal, the least wait after which the same request passes. Under a limit of 0 there
     /// is none.
     pub fn retry_after(&self) -> Option<Duration> {
-        self.standing.wait().map(Duration::from_micros)
+        self.charge.wait().map(Duration::from_micros)
     }
 
     /// The rule's message for the clients that it refuses.
@@ -98,25 +91,20 @@ impl Decision {
 
     /// Whether the rule is a shadow that would have refused the request.
     pub fn is_shadow_refusal(&self) -> bool {
-        self.standing.is_shadow && !self.standing.reading.ok
+        self.charge.ask.shadow && !self.charge.reading.ok
     }
 
     /// Whether the store had failed, so that the rule's `on_store_error` decided, or the look-up
     /// of the key or the plan had run out of time.
     pub fn is_degraded(&self) -> bool {
-        self.standing.is_degraded()
-    }
-
-    /// The tighter of two decisions.
-    pub(crate) fn tighter(self, other: Self) -> Self {
-        if other.standing.tightness() > self.standing.tightness() { other } else { self }
+        self.charge.is_degraded()
     }
 }
 
 impl Serialize for Decision {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let retry_after = self.standing.wait().map(whole_seconds);
-        let reset = self.standing.outcome_for_client().reset_micros();
+        let retry_after = self.charge.wait().map(whole_seconds);
+        let reset = self.charge.outcome().reset_micros();
         let mut fields = serializer.serialize_struct("Decision", 5)?;
         fields.serialize_field("allowed", &self.is_allowed())?;
         fields.serialize_field("limit", &self.limit())?;

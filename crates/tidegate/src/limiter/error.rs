@@ -8,7 +8,7 @@ use super::{
     decision::{Admitted, Decision},
     snapshot::Snapshot,
 };
-use crate::{cause::Cause, demand::Failure, request::Caller, rules::Policy};
+use crate::{cause::Cause, charge::Failure, request::Caller, rules::Policy};
 
 /// Why a request did not pass. In an Axum handler, `?` turns it into the layer's own response.
 ///
@@ -86,7 +86,7 @@ impl Error {
     }
 
     pub(super) fn with_decision(self, decision: Decision) -> Self {
-        let mut error = self.in_rule(&decision.snapshot, decision.standing.rule);
+        let mut error = self.in_rule(&decision.snapshot, decision.charge.rule);
         error.0.decision = Some(decision);
         error
     }

@@ -32,18 +32,19 @@ impl LastPlans {
         (id, lock(&self.shards[id as usize % SHARDS]))
     }
 
-    /// Keys without a plan take no room, so a flood of them pushes no customer out.
-    pub(crate) fn remember(&self, rule: &str, key: &Key, plan: Option<Quota>) {
+    /// Keys without a plan take no room, so a flood of them pushes no customer out. Returns `plan`.
+    pub(crate) fn remember(&self, rule: &str, key: &Key, plan: Option<Quota>) -> Option<Quota> {
         let (id, mut shard) = self.shard(rule, key);
         let Some(plan) = plan else {
             shard.young.remove(&id);
             shard.old.remove(&id);
-            return;
+            return None;
         };
         shard.young.insert(id, plan);
         if shard.young.len() >= GENERATION {
             shard.old = std::mem::take(&mut shard.young);
         }
+        Some(plan)
     }
 
     pub(crate) fn recall(&self, rule: &str, key: &Key) -> Option<Quota> {

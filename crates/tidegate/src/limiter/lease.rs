@@ -14,7 +14,7 @@ use tidegate_core::{Micros, Op};
 use tidegate_memory::{Lock, TimeSource};
 
 use super::snapshot::Snapshot;
-use crate::{demand::Demand, runtime, standing::Source};
+use crate::{charge::Demand, charge::Source, runtime};
 
 /// A lease is this many ticks long. Renewals fall on ticks, so that they reach the store in batches.
 const TICKS: u64 = 30;
@@ -69,12 +69,13 @@ impl Lease {
 /// Renews the lease until `stopped` ends, and then releases it. A failure has been logged, and
 /// cuts no request off: the next renewal takes the permits again, whatever the limit.
 async fn keep(snapshot: &Snapshot, mut demand: Demand, stopped: impl Future) {
-    let (quota, permits) = (demand.ask.quota, demand.ask.cost);
+    let (quota, permits) = (demand.charge.ask.quota, demand.charge.ask.cost);
     let tick = quota.lease_micros().unwrap_or_default() / TICKS;
-    let mut stamp = (demand.source == Source::Store).then(|| demand.reading.stamp(&quota));
+    let mut stamp =
+        (demand.charge.source == Source::Store).then(|| demand.charge.reading.stamp(&quota));
     let mut settle = async |stamp: Option<Micros>, keeping: u32| {
         let op = Op::Settle { charged: stamp.map_or(0, |_| permits), stamp: stamp.unwrap_or(0) };
-        demand.ask.cost = keeping;
+        demand.charge.ask.cost = keeping;
         let reading = snapshot.backend.remote.as_ref()?.settle_leases(op, &snapshot.rules, &demand);
         Some(reading.await?.stamp(&quota))
     };

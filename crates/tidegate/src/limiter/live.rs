@@ -14,7 +14,6 @@ use super::{
 };
 use crate::{
     active_rule::ActiveRule,
-    carry_over::spent_at,
     rules::{Policy, RuleSet},
 };
 
@@ -31,14 +30,15 @@ pub(super) struct LiveRules {
 struct State {
     /// The names that layers and status routes hold.
     required: Vec<Weak<str>>,
-    /// Oldest first, each with the time of its removal.
-    removed: VecDeque<(Micros, ActiveRule)>,
+    /// Oldest first, each with the time at which its counters are spent.
+    removed: VecDeque<(Micros, Arc<ActiveRule>)>,
 }
 
 impl LiveRules {
     pub(super) fn new(set: Arc<RuleSet>, backend: Backend) -> Self {
-        let rules =
-            set.policies.iter().map(|policy| ActiveRule::new(policy, &backend.memory)).collect();
+        let new =
+            |(index, policy)| Arc::new(ActiveRule::new(index, policy, None, &backend.memory, 0));
+        let rules = set.policies.iter().enumerate().map(new).collect();
         let snapshot = Snapshot { set, rules, backend: Arc::new(backend) };
         Self { current: Current::new(&snapshot), state: Mutex::default() }
     }
@@ -69,23 +69,21 @@ impl LiveRules {
         let old = self.current.load();
         let (Backend { memory, time, .. }, removed) = (&*old.backend, &mut state.removed);
         let now = time.now();
-        let successor = |policy: &Arc<Policy>| match old.set.find(&policy.name) {
-            Some(rule) => old.rules[rule].followed_by(policy, now),
-            None => match removed.iter().position(|(_, rule)| rule.policy.name == policy.name) {
-                Some(place) => {
-                    removed.remove(place).expect("it was just found").1.followed_by(policy, now)
-                }
-                None => ActiveRule::new(policy, memory),
-            },
+        let successor = |(index, policy): (usize, &Arc<Policy>)| {
+            let earlier =
+                old.set.find(&policy.name).map(|rule| old.rules[rule].clone()).or_else(|| {
+                    let place =
+                        removed.iter().position(|(_, rule)| rule.policy.name == policy.name);
+                    Some(removed.remove(place?)?.1)
+                });
+            Arc::new(ActiveRule::new(index, policy, earlier.as_deref(), memory, now))
         };
-        let rules = set.policies.iter().map(successor).collect();
-        let dropped = old.rules.iter().filter(|rule| set.find(&rule.policy.name).is_none());
-        removed.extend(dropped.map(|rule| (now, rule.clone())));
-        removed.retain(|(removed_at, rule)| {
-            let spent =
-                rule.all_kinds(rule.policy.quota).into_iter().map(|it| spent_at(&it, *removed_at));
-            spent.max().is_some_and(|spent_at| now < rule.forgets_at(spent_at))
-        });
+        let rules = set.policies.iter().enumerate().map(successor).collect();
+        for rule in old.rules.iter().filter(|rule| set.find(&rule.policy.name).is_none()) {
+            let spent_at = rule.past.forgets(&rule.policy.limits, now).max(rule.past.ends_at());
+            removed.push_back((spent_at, rule.clone()));
+        }
+        removed.retain(|(spent_at, _)| now < *spent_at);
         removed.drain(..removed.len().saturating_sub(MOST_REMOVED));
         memory.drop_unused_tables(now);
 

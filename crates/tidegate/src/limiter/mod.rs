@@ -3,13 +3,9 @@
 mod admission;
 mod all;
 mod builder;
-mod check;
-mod choice;
 mod current;
-mod decide;
 mod decision;
 mod error;
-mod holding;
 mod hook;
 mod last_plans;
 mod lease;
@@ -23,12 +19,9 @@ mod waiting;
 
 use std::{fmt, sync::Arc};
 
-pub(crate) use admission::{Admission, Demands};
+pub(crate) use admission::{Admission, Asker};
 pub use all::All;
 pub use builder::LimiterBuilder;
-use check::{Check, check};
-pub(crate) use choice::{Claims, choose_quota};
-pub(crate) use decide::Origin;
 pub(crate) use decision::whole_seconds;
 pub use decision::{Admitted, Decision};
 pub(crate) use error::admitted;
@@ -36,13 +29,12 @@ pub use error::{Error, ErrorKind};
 pub use hook::Refusal;
 use live::LiveRules;
 pub use permit::Permit;
-pub(crate) use permit::WeakPermit;
 pub use query::Query;
 pub use receipt::Receipt;
 pub(crate) use snapshot::Snapshot;
 use tidegate_core::{Op, Quota, ToKey};
 
-use crate::rules::Rules;
+use crate::rules::{Claims, Rules};
 
 /// Rules and their counters. Clones share the counters and are cheap.
 ///
@@ -97,8 +89,8 @@ impl Limiter {
     /// No rule has this name.
     pub fn quota(&self, rule: &str) -> Result<Option<Quota>, Error> {
         let snapshot = self.snapshot();
-        let rule = snapshot.set.find(rule).ok_or_else(|| Error::unknown_rule(rule))?;
-        Ok(snapshot.policy(rule).limits.own())
+        let limits = &snapshot.policy(snapshot.find(rule)?).limits;
+        Ok(Some(limits.own).filter(|_| !limits.is_closed))
     }
 
     /// Starts a call that can have its own cost, quota or longest wait.
@@ -142,11 +134,7 @@ impl Limiter {
     /// Those of a [`Query`], such as a cost above the capacity.
     #[inline]
     pub async fn check_n(&self, rule: &str, key: impl ToKey, cost: u32) -> Result<Decision, Error> {
-        let pending = match check(&self.0.current, &Op::Charge, rule, key, cost, &Claims::NONE)? {
-            Check::Decided(decision) => return Ok(decision),
-            Check::Pending(pending) => pending,
-        };
-        pending.await
+        query::check(&self.0.current, Op::Charge, rule, key, cost, &Claims::default()).await
     }
 
     /// Says whether 1 would pass. It charges and stores nothing.

@@ -1,18 +1,12 @@
 //! What a request holds for as long as it is in flight.
 
-use std::{
-    fmt, slice,
-    sync::{Arc, Weak},
-};
+use std::{fmt, slice, sync::Arc};
 
 use smallvec::SmallVec;
 use tidegate_core::{Micros, Op};
 
-use super::{
-    lease::{Lease, Release},
-    snapshot::Snapshot,
-};
-use crate::{active_rule::run_in_memory, demand::Demand, standing::Source};
+use super::{lease::Lease, snapshot::Snapshot};
+use crate::{active_rule::run_in_memory, charge::Demand, charge::Source};
 
 /// A place among a rule's requests in flight. It is freed when the last clone is dropped.
 ///
@@ -34,26 +28,13 @@ use crate::{active_rule::run_in_memory, demand::Demand, standing::Source};
 /// The default permit holds nothing, like that of a request which no such rule counts.
 #[derive(Clone, Default)]
 #[must_use = "a permit is freed as soon as it is dropped"]
-pub struct Permit(Option<Arc<Held>>);
+pub struct Permit(SmallVec<[Arc<Held>; 1]>);
 
-/// Finds a [`Permit`] for as long as someone else holds it.
-#[derive(Default)]
-pub(crate) struct WeakPermit(#[cfg_attr(not(feature = "axum"), expect(dead_code))] Weak<Held>);
-
-impl WeakPermit {
-    #[cfg(feature = "axum")]
-    pub(crate) fn upgrade(&self) -> Permit {
-        Permit(self.0.upgrade())
-    }
-}
-
-/// What the clones of a [`Permit`] share.
+/// What one layer, guard or direct call was granted.
 struct Held {
     snapshot: Arc<Snapshot>,
     counted: SmallVec<[Counted; 1]>,
     leases: Vec<Lease>,
-    /// Those of the same request from other layers, or from guards.
-    others: Vec<Permit>,
 }
 
 /// Permits on one counter in this process's memory.
@@ -68,59 +49,48 @@ impl Permit {
     /// Takes charge of what the rules on requests in flight gave `demands`, which were admitted.
     #[inline(never)]
     pub(super) fn granted(snapshot: &Arc<Snapshot>, demands: &[Demand]) -> Self {
-        let mut held = Held::new(snapshot);
-        for demand in demands.iter().filter(|it| it.takes_permits() && it.reading.ok) {
-            let id = snapshot.rules[demand.rule].counter_id(demand);
-            let taken_at = match demand.source {
-                Source::Memory | Source::Fallback => Some(demand.reading.now),
+        let mut held =
+            Held { snapshot: snapshot.clone(), counted: SmallVec::new(), leases: Vec::new() };
+        for demand in demands.iter().filter(|it| it.charge.takes_permits() && it.charge.reading.ok)
+        {
+            let id = snapshot.rules[demand.charge.rule].counter_id(demand);
+            let taken_at = match demand.charge.source {
+                Source::Memory | Source::Fallback => Some(demand.charge.reading.now),
                 Source::Store => count_in_memory_too(snapshot, demand),
                 _ => continue,
             };
             if let Some(taken_at) = taken_at {
                 held.counted.push(Counted {
-                    rule: demand.rule,
+                    rule: demand.charge.rule,
                     id,
-                    permits: demand.ask.cost,
+                    permits: demand.charge.ask.cost,
                     taken_at,
                 });
             }
-            if demand.source != Source::Memory {
+            if demand.charge.source != Source::Memory {
                 held.leases.push(Lease::start(snapshot, demand, id));
             }
         }
-        Self(Some(Arc::new(held)))
-    }
-
-    #[inline]
-    pub(crate) fn downgrade(&self) -> WeakPermit {
-        WeakPermit(self.0.as_ref().map(Arc::downgrade).unwrap_or_default())
+        Self(SmallVec::from_buf([Arc::new(held)]))
     }
 
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_none()
+        self.0.is_empty()
     }
 
-    /// A permit that holds both.
-    pub(crate) fn and(self, other: Self) -> Self {
-        let Some(own) = self.0.as_ref().filter(|_| other.0.is_some()) else {
-            return Self(self.0.or(other.0));
-        };
-        let mut both = Held::new(&own.snapshot);
-        both.others = vec![self, other];
-        Self(Some(Arc::new(both)))
+    /// Holds `other` too.
+    pub(crate) fn add(&mut self, other: Self) {
+        self.0.extend(other.0);
     }
 
     /// Drops the permit and, if that frees it, waits until a shared store has been told. A process
     /// that is about to end should call this. If the store fails, the lease runs out by itself.
     pub async fn release(self) {
-        let (mut permits, mut releases) = (vec![self], Vec::<Release>::new());
-        while let Some(permit) = permits.pop() {
-            if let Some(mut held) = permit.0.and_then(Arc::into_inner) {
-                releases.extend(held.leases.iter().map(Lease::release));
-                permits.append(&mut held.others);
-            }
-        }
+        let freed = self.0.into_iter().filter_map(Arc::into_inner);
+        let releases = Vec::from_iter(
+            freed.flat_map(|held| Vec::from_iter(held.leases.iter().map(Lease::release))),
+        );
         for release in releases {
             release.done().await;
         }
@@ -133,15 +103,7 @@ fn count_in_memory_too(snapshot: &Snapshot, demand: &Demand) -> Option<Micros> {
     let (whatever_the_limit, mut copy) = (Op::Settle { charged: 0, stamp: 0 }, demand.clone());
     let (rules, time) = (&snapshot.rules, &snapshot.backend.time);
     run_in_memory(&whatever_the_limit, rules, slice::from_mut(&mut copy), time).ok()?;
-    Some(copy.reading.now)
-}
-
-impl Held {
-    #[inline]
-    fn new(snapshot: &Arc<Snapshot>) -> Self {
-        let (counted, leases, others) = Default::default();
-        Self { snapshot: snapshot.clone(), counted, leases, others }
-    }
+    Some(copy.charge.reading.now)
 }
 
 impl Drop for Held {

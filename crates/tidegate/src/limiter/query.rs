@@ -1,22 +1,43 @@
 //! One direct call on a limiter.
 
-use std::{fmt, time::Duration};
+use std::{fmt, future::ready, time::Duration};
 
-use tidegate_core::{Key, Micros, Op, Quota, ToKey};
+use futures_util::future::Either;
+use tidegate_core::{Ask, Key, Op, Quota, ToKey};
 
 use super::{
-    admission::Admission,
-    check::{Check, check, fill},
-    choice::Claims,
+    admission::{Admission, Asker},
     current::Current,
-    decide::Origin,
     decision::{Admitted, Decision},
     error::{Error, admitted},
     permit::Permit,
     receipt::Receipt,
     waiting,
 };
-use crate::demand::Demand;
+use crate::{active_rule::run_in_memory, charge::Charge, rules::Claims};
+
+/// Charges or peeks at one rule. This is no `async fn`, which would keep the demand in its state.
+#[inline(always)]
+pub(super) fn check<K: ToKey>(
+    limiter: &Current,
+    op: Op,
+    rule: &str,
+    key: K,
+    cost: u32,
+    claims: &Claims<'_>,
+) -> impl Future<Output = Result<Decision, Error>> + use<K> {
+    let mut admission = Admission::new(limiter.load());
+    let added = admission.add(rule, key, cost, claims);
+    if let Err(error) =
+        added.and_then(|()| if op == Op::Charge { admission.refuse_permits() } else { Ok(()) })
+    {
+        return Either::Left(ready(Err(error)));
+    } else if !admission.is_local() {
+        return Either::Right(Box::pin(admission.check(op)));
+    }
+    let decided = admission.decide_now(op);
+    Either::Left(ready(admission.into_decision(op, decided)))
+}
 
 /// One call on a [`Limiter`](crate::Limiter), with its own cost, quota or longest wait.
 ///
@@ -84,7 +105,7 @@ impl<'a> Query<'a> {
     ///
     /// Those of every [`Query`].
     pub async fn check(self) -> Result<Decision, Error> {
-        self.run(&Op::Charge).await
+        self.run(Op::Charge).await
     }
 
     /// Says whether the cost would pass. It charges and stores nothing.
@@ -93,7 +114,7 @@ impl<'a> Query<'a> {
     ///
     /// Those of every [`Query`].
     pub async fn peek(self) -> Result<Decision, Error> {
-        self.run(&Op::Peek).await
+        self.run(Op::Peek).await
     }
 
     /// Charges the cost.
@@ -102,7 +123,7 @@ impl<'a> Query<'a> {
     ///
     /// A refusal, and those of every [`Query`].
     pub async fn limit(self) -> Result<Admitted, Error> {
-        admitted(self.run(&Op::Charge).await?)
+        admitted(self.run(Op::Charge).await?)
     }
 
     /// [`Query::limit`], for a charge that may be refunded or settled later.
@@ -111,8 +132,9 @@ impl<'a> Query<'a> {
     ///
     /// A refusal, and those of every [`Query`].
     pub async fn reserve(self) -> Result<Receipt, Error> {
-        let mut admission = self.admission()?.without_permits()?;
-        admission.admit(&Origin::DIRECT).await.map(|_| Receipt(admission))
+        let mut admission = self.admission()?;
+        admission.refuse_permits()?;
+        admission.admit(Asker::default()).await.map(|_| Receipt(admission))
     }
 
     /// Takes a permit of a rule on requests in flight, after a wait if the rule has a queue. Any
@@ -134,7 +156,7 @@ impl<'a> Query<'a> {
     ///
     /// A refusal, and those of every [`Query`].
     pub async fn hold(self) -> Result<Permit, Error> {
-        self.admission()?.admit(&Origin::DIRECT).await
+        self.admission()?.admit(Asker::default()).await
     }
 
     /// Waits until the cost passes, and charges it.
@@ -149,11 +171,7 @@ impl<'a> Query<'a> {
     /// The wait would be longer than [`Query::longest_wait`], the rule's limit is 0, or one of
     /// every [`Query`].
     pub async fn wait(self) -> Result<Admitted, Error> {
-        let current = || {
-            let (admission, override_ends_at) = self.admission_and_override_end()?;
-            Ok((admission.without_permits()?, override_ends_at))
-        };
-        admitted(waiting::wait(current, self.longest_wait).await?)
+        admitted(waiting::wait(|| self.admission(), self.longest_wait).await?)
     }
 
     /// Forgets the key and lifts its penalty, and says whether there was anything.
@@ -166,51 +184,40 @@ impl<'a> Query<'a> {
     ///
     /// No rule has this name, or the store failed.
     pub async fn reset(self) -> Result<bool, Error> {
-        let Admission { snapshot, demands } = self.admission()?;
-        let (demand, mut found) = (&demands[0], false);
-        let kinds = snapshot.rules[demand.rule].all_kinds(demand.ask.quota);
-        for quota in kinds.into_iter().filter(|quota| !quota.is_in_flight()) {
-            let mut counter = [demand.on_counter(quota, 0)];
-            let reset = snapshot.run(Op::Reset, &mut counter).await;
+        let Admission { snapshot, mut demands } = self.admission()?;
+        let (Charge { rule, quota, .. }, mut found) = (demands[0].charge, false);
+        let own = snapshot.counter_id(&demands[0]);
+        let (rules, backend, counter) = (&snapshot.rules, &snapshot.backend, &mut demands[..1]);
+        for quota in rules[rule].all_kinds(quota).into_iter().filter(|it| !it.is_in_flight()) {
+            counter[0].charge = Charge::new(rule, Ask::new(quota, 0));
+            let reset = match &backend.remote {
+                Some(remote) => remote.run(Op::Reset, rules, counter).await,
+                None => run_in_memory(&Op::Reset, rules, counter, &backend.time),
+            };
             reset.map_err(|failure| Error::of_failure(&snapshot, failure))?;
-            found |= counter[0].reading.ok;
-            snapshot.wake_waiters(&counter[0]);
+            found |= counter[0].charge.reading.ok;
+            backend.waiters.nudge(snapshot.counter_id(&counter[0]));
         }
-        snapshot.wake_waiters(demand);
+        // The key's waiters stand in the line of its own counter, whichever one held them.
+        backend.waiters.nudge(own);
         Ok(found)
     }
 
-    async fn run(&self, op: &Op) -> Result<Decision, Error> {
-        let pending =
-            match check(self.limiter, op, &self.rule, &self.key, self.cost, &self.claims())? {
-                Check::Decided(decision) => return Ok(decision),
-                Check::Pending(pending) => pending,
-            };
-        pending.await
+    async fn run(&self, op: Op) -> Result<Decision, Error> {
+        check(self.limiter, op, &self.rule, &self.key, self.cost, &self.claims()).await
     }
 
     fn claims(&self) -> Claims<'_> {
-        Claims { quota: self.quota, plan: self.plan.as_deref(), ..Claims::NONE }
+        Claims { quota: self.quota, plan: self.plan.as_deref(), ..Claims::default() }
     }
 
     fn admission(&self) -> Result<Admission, Error> {
-        self.admission_and_override_end().map(|(admission, _)| admission)
-    }
-
-    fn admission_and_override_end(&self) -> Result<(Admission, Option<Micros>), Error> {
         let mut admission = Admission::new(self.limiter.load());
-        self.add_to(&mut admission).map(|override_ends_at| (admission, override_ends_at))
+        self.add_to(&mut admission).map(|()| admission)
     }
 
-    /// Adds the demand, and returns the end of its override, if there is one.
-    pub(super) fn add_to(
-        &self,
-        Admission { snapshot, demands }: &mut Admission,
-    ) -> Result<Option<Micros>, Error> {
-        demands.push(Demand::BLANK);
-        let demand = demands.last_mut().expect("it was just added");
-        self.key.append_to(&mut demand.key);
-        fill(demand, snapshot, &self.rule, self.cost, &self.claims())
+    pub(super) fn add_to(&self, admission: &mut Admission) -> Result<(), Error> {
+        admission.add(&self.rule, &self.key, self.cost, &self.claims())
     }
 }
 

@@ -5,7 +5,10 @@ use std::{fmt, slice, sync::Arc};
 use tidegate_core::{Ask, Op};
 
 use super::{admission::Admission, decision::Decision, error::Error, snapshot::Snapshot};
-use crate::{active_rule::run_in_memory, demand::Demand, standing::Source};
+use crate::{
+    active_rule::run_in_memory,
+    charge::{Demand, Source},
+};
 
 /// A charge that can be refunded or settled, once. Dropping the receipt keeps the charge.
 ///
@@ -24,6 +27,10 @@ use crate::{active_rule::run_in_memory, demand::Demand, standing::Source};
 pub struct Receipt(pub(crate) Admission);
 
 impl Receipt {
+    pub(crate) fn new(snapshot: &Arc<Snapshot>, demands: &[Demand]) -> Self {
+        Self(Admission { snapshot: snapshot.clone(), demands: demands.into() })
+    }
+
     /// The decision that admitted the charge.
     pub fn decision(&self) -> Decision {
         self.0.decision()
@@ -50,61 +57,47 @@ impl Receipt {
         self.correct(actual).await
     }
 
-    /// Whether [`Receipt::correct`] ends without waiting.
-    pub(crate) fn is_local(&self) -> bool {
-        self.0.demands[0].source != Source::Store
-    }
-
     /// Settles, and leaves [`Receipt::decision`] describing the key afterwards.
     pub(crate) async fn correct(&mut self, actual: u32) -> Result<(), Error> {
         let Admission { snapshot, demands } = &mut self.0;
-        let demand = &mut demands[0];
-        // A charge that did not fit took nothing, and one that nobody counted has no counter. Permits
-        // go back when they are dropped.
-        let is_counted = demand.source.has_counter() && demand.source != Source::Uncounted;
-        if !demand.reading.ok
-            || !is_counted
-            || actual == demand.ask.cost
-            || demand.ask.quota.is_in_flight()
+        // A charge that did not fit took nothing, and permits go back when they are dropped.
+        if demands
+            .iter()
+            .any(|demand| !demand.charge.reading.ok || demand.charge.quota.is_in_flight())
         {
             return Ok(());
         }
-        let (charged, mut formers) = (demand.ask.cost, std::mem::take(&mut demand.former));
-        settle_counter(snapshot, demand, actual).await?;
-        for former in formers.iter_mut().filter(|former| former.is_charged) {
-            let mut charge =
-                Demand { reading: former.reading, ..demand.on_counter(former.quota, charged) };
-            settle_counter(snapshot, &mut charge, actual).await?;
-            former.reading = charge.reading;
+        let (rules, backend) = (&snapshot.rules, &snapshot.backend);
+        // A former counter with no end was only read, for a penalty.
+        for demand in
+            demands.iter_mut().filter(|it| it.charge.until > 0 && it.charge.ask.cost != actual)
+        {
+            let (Ask { quota, cost: charged, .. }, source) =
+                (demand.charge.ask, demand.charge.source);
+            let op = Op::Settle { charged, stamp: demand.charge.reading.stamp(&quota) };
+            demand.charge.ask.cost = actual;
+            let settled = match (source, &backend.remote) {
+                (Source::Store, Some(remote)) => {
+                    remote.run(op, rules, slice::from_mut(demand)).await
+                }
+                (Source::Memory | Source::Fallback, _) => {
+                    run_in_memory(&op, rules, slice::from_mut(demand), &backend.time)
+                }
+                _ => Ok(()),
+            };
+            settled.map_err(|failure| Error::of_failure(snapshot, failure))?;
+            demand.charge.source = source;
+            backend.waiters.nudge(snapshot.counter_id(demand));
         }
-        demand.former = formers;
-        demand.tighten_by_former();
-        snapshot.wake_waiters(demand);
         Ok(())
     }
-}
-
-/// Corrects the charge on one counter, where that charge was made.
-async fn settle_counter(
-    snapshot: &Arc<Snapshot>,
-    charge: &mut Demand,
-    actual: u32,
-) -> Result<(), Error> {
-    let Ask { quota, cost: charged, .. } = charge.ask;
-    let op = Op::Settle { charged, stamp: charge.reading.stamp(&quota) };
-    charge.ask.cost = actual;
-    let ran = match charge.source {
-        Source::Store => snapshot.run(op, slice::from_mut(charge)).await,
-        _ => run_in_memory(&op, &snapshot.rules, slice::from_mut(charge), &snapshot.backend.time),
-    };
-    ran.map_err(|failure| Error::of_failure(snapshot, failure))
 }
 
 impl fmt::Debug for Receipt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Receipt")
             .field("rule", &self.decision().rule())
-            .field("cost", &self.0.demands[0].ask.cost)
+            .field("cost", &self.0.demands[0].charge.ask.cost)
             .finish_non_exhaustive()
     }
 }

@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use tidegate_core::Op;
 use tidegate_memory::{MemoryStore, TimeSource, Waiters};
 
-use super::{hook::RefusalHook, last_plans::LastPlans, lease::Releases};
+use super::{error::Error, hook::RefusalHook, last_plans::LastPlans, lease::Releases};
 use crate::{
-    active_rule::{ActiveRule, run_in_memory},
-    demand::{Demand, Failure},
+    active_rule::ActiveRule,
+    charge::{Charge, Demand, Source},
     remote::Remote,
     request::Diagnosis,
     rules::{Policy, RuleSet},
+    telemetry::Verdict,
 };
 
 /// What a limiter keeps whatever its rules.
@@ -33,7 +33,7 @@ pub(crate) struct Backend {
 pub(crate) struct Snapshot {
     pub(crate) set: Arc<RuleSet>,
     /// In the order of the set's policies.
-    pub(crate) rules: Arc<[ActiveRule]>,
+    pub(crate) rules: Arc<[Arc<ActiveRule>]>,
     pub(crate) backend: Arc<Backend>,
 }
 
@@ -43,22 +43,36 @@ impl Snapshot {
         &self.rules[rule].policy
     }
 
-    /// Runs `op` on the limiter's store, exactly as asked and with no telemetry.
-    pub(super) async fn run(&self, op: Op, demands: &mut [Demand]) -> Result<(), Failure> {
-        match self.backend.remote.as_ref().filter(|_| !demands.is_empty()) {
-            Some(remote) => remote.run(op, &self.rules, demands).await,
-            None => run_in_memory(&op, &self.rules, demands, &self.backend.time),
+    /// The index of the rule of this name.
+    #[inline]
+    pub(crate) fn find(&self, name: &str) -> Result<usize, Error> {
+        self.set.find(name).ok_or_else(|| Error::unknown_rule(name))
+    }
+
+    /// The name of a demand's counter in this process.
+    pub(crate) fn counter_id(&self, demand: &Demand) -> u64 {
+        self.rules[demand.charge.rule].counter_id(demand)
+    }
+
+    /// Logs and counts what became of a charge.
+    #[inline(always)]
+    pub(super) fn count(&self, charge: &Charge, verdict: Verdict) {
+        let ActiveRule { policy, seen, table, .. } = &*self.rules[charge.rule];
+        if charge.source != Source::Exempt {
+            seen.telemetry.decided(&policy.name, verdict, charge.is_degraded(), table);
+        }
+        if charge.is_overridden {
+            seen.telemetry.overridden(&policy.name, verdict);
         }
     }
 
-    /// Tells those who wait on a demand's counter that quota has come back.
-    pub(super) fn wake_waiters(&self, demand: &Demand) {
-        self.backend.waiters.nudge(self.rules[demand.rule].counter_id(demand));
-    }
-
-    /// Whether both are snapshots of one limiter.
-    #[inline]
-    pub(crate) fn is_same_limiter(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.backend, &other.backend)
+    pub(super) fn count_failure(&self, rule: usize) {
+        let ActiveRule { policy, seen, table, .. } = &*self.rules[rule];
+        seen.telemetry.decided(
+            &policy.name,
+            Verdict::Unavailable,
+            self.backend.remote.is_some(),
+            table,
+        );
     }
 }

@@ -1,138 +1,225 @@
-//! Waiting until a demand passes.
+//! Standing in line: a caller's wait for quota, and a request's queue for a permit.
 
 use std::time::Duration;
 
-use tidegate_core::{Ask, CheckError, Micros, Op, Quota, Reading, StoreErrorKind, micros};
+use tidegate_core::{
+    Ask, CheckError, Counter, Micros, Op, Quota, Reading, StoreErrorKind, WHILE_HELD, micros,
+};
 use tidegate_memory::WaitLine;
 
 use super::{
-    admission::Admission,
-    decide::{Origin, conclude, decide_now},
+    admission::{Admission, Asker},
     decision::Decision,
     error::Error,
 };
-use crate::{demand::Demand, runtime};
+use crate::{
+    cause::Cause,
+    charge::{Demand, Failure, Source, by_rule},
+};
 
 /// A waiter that finds the store's queue full asks again after this.
 const OVERLOAD_PAUSE: Micros = 50_000;
 
-const WAITER: Origin<'_> = Origin { is_waiting: true, ..Origin::DIRECT };
-
-/// Why a waiter left its line without passing.
-enum Exit {
-    /// After a change of limits, it must join a line anew, or needs none.
-    Moved,
-    GaveUp(CheckError),
-    Failed(Error),
+/// Waits until the one query that `current` makes under the rules in force is charged.
+pub(super) async fn wait(
+    current: impl Fn() -> Result<Admission, Error> + Sync,
+    longest: Option<Duration>,
+) -> Result<Decision, Error> {
+    let current = || {
+        let mut admission = current()?;
+        admission.refuse_permits()?;
+        admission.demands.iter_mut().for_each(|demand| demand.charge.ask.block_for = 0);
+        Ok(admission)
+    };
+    let mut admission = current()?;
+    let waiter = Waiter {
+        current: &current,
+        arrived: admission.snapshot.backend.time.now(),
+        longest,
+        is_caller: true,
+    };
+    match waiter.charge_in_turn(&mut admission).await {
+        Ok(()) => admission.into_decision(Op::Charge, Ok(())),
+        Err(Exit::Failed(failure)) => admission.into_decision(Op::Charge, Err(failure)),
+        Err(Exit::Invalid(error)) => Err(error),
+        Err(Exit::GaveUp(error, _)) => {
+            // The attempts are not reported, so the hook and the metrics get this one refusal.
+            if let CheckError::WaitTooLong { needed } = error {
+                refuse_for(micros(needed), &mut admission);
+                _ = admission.report(Op::Charge, Ok(()), Asker::default());
+            }
+            Err(Error::from(error).in_rule(&admission.snapshot, admission.demands[0].charge.rule))
+        }
+    }
 }
 
-impl From<CheckError> for Exit {
+/// Charges `admission`, after a wait in the queue of a rule whose permits are all taken.
+pub(super) async fn queue(admission: &mut Admission) -> Result<(), Failure> {
+    let (first, now) = (admission.clone(), admission.snapshot.backend.time.now());
+    let waiter =
+        Waiter { current: &|| Ok(first.clone()), arrived: now, longest: None, is_caller: false };
+    let full = match waiter.charge_in_turn(admission).await {
+        Ok(()) | Err(Exit::Invalid(_)) => return Ok(()),
+        Err(Exit::Failed(failure)) => return Err(failure),
+        Err(Exit::GaveUp(_, line)) => line,
+    };
+    // The other rules are read only if that takes no call to a shared store.
+    *admission = first.clone();
+    if admission.is_local() {
+        admission.decide_now(Op::Peek)?;
+    }
+    let Admission { snapshot, demands } = admission;
+    let all_taken = Counter { spent_at: WHILE_HELD, first: u32::MAX, second: 0 };
+    for demand in demands.iter_mut().filter(|demand| snapshot.counter_id(demand) == full) {
+        demand.charge.reading = Reading::of_counter(all_taken, false, snapshot.backend.time.now());
+        demand.charge.source = Source::Memory;
+    }
+    Ok(())
+}
+
+struct Waiter<'a> {
+    /// Makes the demands afresh for each attempt.
+    current: &'a (dyn Fn() -> Result<Admission, Error> + Sync),
+    arrived: Micros,
+    longest: Option<Duration>,
+    /// A caller waits under any rule. A request waits only where its rule has a queue.
+    is_caller: bool,
+}
+
+/// Why a waiter has no answer.
+enum Exit {
+    /// With the id of the line that it left.
+    GaveUp(CheckError, u64),
+    Failed(Failure),
+    /// A reload has made its query an error.
+    Invalid(Error),
+}
+
+/// Why a waiter left one line without passing.
+enum Left {
+    /// With demands for which this is the wrong line, as after a change of limits.
+    Moved(Box<Admission>),
+    GaveUp(CheckError),
+    Exit(Exit),
+}
+
+impl From<CheckError> for Left {
     fn from(error: CheckError) -> Self {
         Self::GaveUp(error)
     }
 }
 
-/// Stands in line until one demand is charged. `current` makes it under the rules in force, and
-/// says when its override ends.
-pub(super) async fn wait(
-    current: impl Fn() -> Result<(Admission, Option<Micros>), Error>,
-    longest: Option<Duration>,
-) -> Result<Decision, Error> {
-    let current = || {
-        let (mut admission, changes_at) = current()?;
-        admission.demands[0].ask.block_for = 0;
-        Ok((admission, changes_at))
-    };
-    let (mut admission, mut changes_at) = current()?;
-    if passes_at_once(&mut admission)? {
-        return Ok(admission.decision());
-    }
-    let backend = admission.snapshot.backend.clone();
-    let (time, is_remote) = (&backend.time, !admission.is_local());
-    let give_up_at = longest.map(|longest| time.now().saturating_add(micros(longest)));
-    while let Some(id) = line_of(&admission) {
-        let longest = give_up_at.map(|at| Duration::from_micros(at.saturating_sub(time.now())));
-        let Demand { ask, former, .. } = &admission.demands[0];
-        // A receipt from before a reload knows only the former counter, and nudges that one's line.
-        let misses_refunds = is_remote || !former.is_empty();
-        let line = WaitLine { id, ask: *ask, longest, changes_at, is_remote, misses_refunds };
-        let attempt = |op, ask: Ask| try_once(current(), line, op, ask.waited);
-        match backend.waiters.wait(time, line, attempt).await {
-            Ok(passed) => return Ok(passed.decision()),
-            Err(Exit::Moved) => (admission, changes_at) = current()?,
-            Err(Exit::GaveUp(error)) => return Err(give_up(current()?.0, error)),
-            Err(Exit::Failed(error)) => return Err(error),
+impl Waiter<'_> {
+    /// Leaves in `admission` a charge, or a refusal that no wait would change.
+    async fn charge_in_turn(&self, admission: &mut Admission) -> Result<(), Exit> {
+        let backend = admission.snapshot.backend.clone();
+        loop {
+            let is_unread = admission
+                .charges()
+                .all(|charge| matches!(charge.source, Source::Unread | Source::Exempt));
+            // On a shared store callers always stand in line, which keeps their order.
+            let must_join = |line: &WaitLine| line.is_remote || backend.waiters.has_line(line.id);
+            let line = match is_unread {
+                true => by_rule(&admission.demands)
+                    .filter_map(|it| self.line(admission, it))
+                    .find(must_join),
+                false => self.line_after_refusal(admission),
+            };
+            let Some(line) = line else {
+                if is_unread {
+                    admission.decide(Op::Charge).await.map_err(Exit::Failed)?;
+                }
+                match self.line_after_refusal(admission) {
+                    Some(_) => continue,
+                    None => return Ok(()),
+                }
+            };
+            let attempt = |op, ask: Ask| self.attempt(line, op, ask.waited);
+            *admission = match backend.waiters.wait(&backend.time, line, attempt).await {
+                Ok(passed) => passed,
+                Err(Left::Moved(moved)) => *moved,
+                Err(Left::GaveUp(error)) => return Err(Exit::GaveUp(error, line.id)),
+                Err(Left::Exit(exit)) => return Err(exit),
+            };
         }
     }
-    admission.check(Op::Charge, &Origin::DIRECT).await
-}
 
-/// In memory, a waiter with nobody ahead of it joins a line only if it is refused.
-fn passes_at_once(admission: &mut Admission) -> Result<bool, Error> {
-    let has_no_line = |id| !admission.snapshot.backend.waiters.has_line(id);
-    if !admission.is_local() || !line_of(admission).is_some_and(has_no_line) {
-        return Ok(false);
-    }
-    decide_now(&admission.snapshot, &Op::Charge, &mut admission.demands, &WAITER)
-}
-
-/// The line to stand in, or `None` if waiting would change nothing.
-fn line_of(Admission { snapshot, demands }: &Admission) -> Option<u64> {
-    let demand = &demands[0];
-    let can_wait = !demand.ask.shadow && !demand.is_hopeless() && demand.source.has_counter();
-    can_wait.then(|| snapshot.rules[demand.rule].counter_id(demand))
-}
-
-/// One attempt from `line`. Its charge is given back if the waiter leaves while the store is
-/// answering.
-async fn try_once(
-    attempt: Result<(Admission, Option<Micros>), Error>,
-    line: WaitLine,
-    op: Op,
-    waited: Micros,
-) -> Result<(Reading, Quota, Admission), Exit> {
-    let (mut attempt, changes_at) = attempt.map_err(Exit::Failed)?;
-    if line_of(&attempt) != Some(line.id) || changes_at != line.changes_at {
-        return Err(Exit::Moved);
-    }
-    attempt.demands[0].ask.waited = waited;
-    if op == Op::Peek {
-        // The line works out the least wait from the counter's state, which former counters would blur.
-        attempt.demands[0].former.clear();
-    }
-    let can_be_abandoned = op == Op::Charge && !attempt.is_local();
-    let deciding = async move {
-        let decided = attempt.decide(op, &WAITER).await;
-        match decided.err() {
-            None => {}
-            Some(error) if is_overload(&error) => refuse_for(OVERLOAD_PAUSE, &mut attempt),
-            Some(error) => return Err(error),
+    /// The line for one rule's `demands`, unless the waiter may not wait there, or to no end.
+    fn line(&self, admission: &Admission, demands: &[Demand]) -> Option<WaitLine> {
+        let (Admission { snapshot, .. }, own) = (admission, &demands[0].charge);
+        let queue = snapshot.policy(own.rule).queue.filter(|_| own.takes_permits());
+        let can_pass = admission.charges().all(|charge| charge.ask.shadow || !charge.is_hopeless());
+        if !(self.is_caller || queue.is_some())
+            || own.ask.shadow
+            || !own.needs_counter()
+            || !can_pass
+        {
+            return None;
         }
-        Ok(attempt)
-    };
-    let decided = match can_be_abandoned {
-        true => runtime::or_if_abandoned(deciding, Admission::give_back).await,
-        false => deciding.await,
-    };
-    let decided = decided.map_err(Exit::Failed)?;
-    Ok((decided.demands[0].reading, decided.demands[0].ask.quota, decided))
-}
+        let longest = queue.map(|queue| queue.wait).or(self.longest.map(micros));
+        let ends = demands.iter().map(|demand| demand.charge.until).filter(|&until| until > 0);
+        Some(WaitLine {
+            id: snapshot.counter_id(&demands[0]),
+            ask: own.ask,
+            most_waiting: queue.map(|queue| queue.length),
+            give_up_at: longest.map(|longest| self.arrived.saturating_add(longest)),
+            changes_at: ends.min().filter(|&until| self.is_caller && until < Micros::MAX),
+            is_remote: self.is_caller && !admission.is_local(),
+            // A receipt from before a reload knows only the former counter, and nudges that line.
+            misses_refunds: !admission.is_local() || demands.len() > 1,
+        })
+    }
 
-fn is_overload(error: &Error) -> bool {
-    error.store_error().is_some_and(|error| error.kind() == StoreErrorKind::Overloaded)
+    /// The line of the first rule that refused, if the waiter may wait under all that did.
+    fn line_after_refusal(&self, admission: &Admission) -> Option<WaitLine> {
+        let refused =
+            by_rule(&admission.demands).filter(|it| it.iter().any(|it| !it.charge.admits()));
+        refused
+            .map(|demands| self.line(admission, demands))
+            .reduce(|first, next| next.and(first))?
+    }
+
+    /// One attempt from `line`. Gives the tightest reading and its quota too.
+    async fn attempt(
+        &self,
+        line: WaitLine,
+        op: Op,
+        waited: Micros,
+    ) -> Result<(Reading, Quota, Admission), Left> {
+        let mut admission = (self.current)().map_err(|error| Left::Exit(Exit::Invalid(error)))?;
+        let is_this = |other: WaitLine| (other.id, other.changes_at) == (line.id, line.changes_at);
+        if !by_rule(&admission.demands).any(|it| self.line(&admission, it).is_some_and(is_this)) {
+            return Err(Left::Moved(admission.into()));
+        }
+        admission.demands.iter_mut().for_each(|demand| demand.charge.ask.waited = waited);
+        if op == Op::Peek && self.is_caller {
+            // The line works out the least wait from one counter's state.
+            admission.demands.truncate(1);
+        }
+        // A peek tells a queued request only whether another rule would refuse it.
+        if op == Op::Charge || self.is_caller || admission.demands.len() > 1 {
+            match admission.decide(op).await {
+                Err((_, Cause::Store(error)))
+                    if self.is_caller && error.kind() == StoreErrorKind::Overloaded =>
+                {
+                    refuse_for(OVERLOAD_PAUSE, &mut admission);
+                }
+                decided => decided.map_err(|failure| Left::Exit(Exit::Failed(failure)))?,
+            }
+        }
+        let next = self.line_after_refusal(&admission);
+        if !admission.admits() && next.is_none_or(|next| op == Op::Charge && next.id != line.id) {
+            return Err(Left::Moved(admission.into()));
+        }
+        let charge = Demand::tightest(&admission.demands).charge;
+        Ok((Reading { ok: admission.admits(), ..charge.reading }, charge.ask.quota, admission))
+    }
 }
 
 fn refuse_for(wait: Micros, admission: &mut Admission) {
     let now = admission.snapshot.backend.time.now();
     let blocked_until = now.saturating_add(wait.max(1));
-    admission.demands[0].reading = Reading { ok: false, blocked_until, ..Reading::untouched(now) };
-}
-
-/// A waiter's attempts are not reported, so the hook and the metrics get this one refusal.
-fn give_up(mut admission: Admission, error: CheckError) -> Error {
-    if let CheckError::WaitTooLong { needed } = error {
-        refuse_for(micros(needed), &mut admission);
-        _ = conclude(&admission.snapshot, &Op::Charge, &admission.demands, Ok(()), &Origin::DIRECT);
-    }
-    Error::from(error).in_rule(&admission.snapshot, admission.demands[0].rule)
+    admission.demands.truncate(1);
+    admission.demands[0].charge.reading =
+        Reading { ok: false, blocked_until, ..Reading::untouched(now) };
 }

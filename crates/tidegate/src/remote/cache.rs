@@ -8,11 +8,14 @@ use std::sync::{
 
 use foldhash::HashMap;
 use smallvec::SmallVec;
-use tidegate_core::{Ask, Micros, Op, Reading, Record};
+use tidegate_core::{Micros, Op, Record};
 use tidegate_store::lock;
 
 use super::last_read::{Forecast, LastRead};
-use crate::{demand::Demand, standing::Source};
+use crate::{
+    charge::Source,
+    charge::{Charge, Demand},
+};
 
 const SHARDS: usize = 32;
 /// About 100,000 counters in all.
@@ -112,19 +115,6 @@ impl ReadingCache {
         Flight { cache: self, ids, asked_at: now, corrections, pending: SmallVec::new() }
     }
 
-    /// The answer to `ask` by the counter's last reading, if that is recent. As it ages, one caller
-    /// gets `None` and asks the store, while the others go on with it.
-    pub(super) fn recent(&self, id: u64, ask: &Ask, now: Micros) -> Option<Reading> {
-        let mut shard = self.shard(id);
-        let known = shard.known.get_mut(&id)?;
-        if known.take_refresh(now) {
-            return None;
-        }
-        let last = &known.last;
-        let is_recent = (last.asked_at..last.asked_at + IN_DOUBT_AFTER).contains(&now);
-        is_recent.then(|| last.forecast(ask, 0, now).reading)
-    }
-
     /// Gives `seed` the counter's last reading as a record. `seed` says whether it took that.
     pub(super) fn seed_from(&self, id: u64, seed: impl FnOnce(Record) -> bool) {
         if let Some(known) = self.shard(id).known.get_mut(&id)
@@ -174,10 +164,9 @@ impl Flight<'_> {
         let mut refuser: Option<(Micros, u64)> = None;
         let (mut will_pass, mut is_in_doubt) = (true, false);
         for (demand, &id) in demands.iter_mut().zip(ids) {
-            let (ask, shard) = (&demand.ask, cache.shard(id));
+            let (ask, shard) = (&demand.charge.ask, cache.shard(id));
             let (last, watch) = (shard.known.get(&id).map(|it| &it.last), shard.watched.get(&id));
             let Some(last) = last.filter(|last| last.asked_at <= now && !ask.shadow) else {
-                demand.reading = Reading::untouched(now);
                 is_in_doubt |= !ask.shadow;
                 continue;
             };
@@ -193,7 +182,7 @@ impl Flight<'_> {
             }
             will_pass &= reading.ok;
             is_in_doubt |= !is_exact || now >= last.asked_at + IN_DOUBT_AFTER;
-            demand.reading = reading;
+            (demand.charge.reading, demand.charge.source) = (reading, Source::Remembered);
         }
 
         for (demand, &id) in demands.iter().zip(ids) {
@@ -201,17 +190,12 @@ impl Flight<'_> {
             if (is_in_fallback(demand, id) || (will_pass && is_tracked(demand, id)))
                 && let Some(watch) = cache.shard(id).watch(id)
             {
-                let cost = demand.ask.cost.min(u32::MAX - watch.pending);
+                let cost = demand.charge.ask.cost.min(u32::MAX - watch.pending);
                 watch.pending += cost;
                 self.pending.push((id, cost));
             }
         }
-        let is_recalled =
-            refuser.is_some_and(|(_, id)| !cache.shard(id).should_ask(id, is_in_doubt, now));
-        if is_recalled {
-            demands.iter_mut().for_each(|demand| demand.source = Source::Remembered);
-        }
-        is_recalled
+        refuser.is_some_and(|(_, id)| !cache.shard(id).should_ask(id, is_in_doubt, now))
     }
 
     /// The cost of other calls' charges on the counter `id` that have yet to be taken in. It is
@@ -224,7 +208,8 @@ impl Flight<'_> {
 
     /// Takes in the store's answer, which is in `demands`.
     pub(super) fn answered(self, op: Op, demands: &[Demand], now: Micros) {
-        for (demand @ Demand { reading, ask, .. }, &id) in demands.iter().zip(self.ids) {
+        for (demand, &id) in demands.iter().zip(self.ids) {
+            let Charge { reading, ask, .. } = &demand.charge;
             if ask.quota.is_in_flight() {
                 // Any process can free a permit at any time, so such a reading foretells nothing.
                 continue;
@@ -232,7 +217,7 @@ impl Flight<'_> {
             let mut shard = self.cache.shard(id);
             shard.remember(id, LastRead::new(*reading, ask, self.asked_at, now), now);
             if op == Op::Charge
-                && !demand.admits()
+                && !demand.charge.admits()
                 && let Some(watch) = shard.watch(id).filter(|it| it.corrected <= self.corrections)
             {
                 (watch.is_refusing, watch.last_event_at) = (true, now);

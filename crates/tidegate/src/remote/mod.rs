@@ -18,9 +18,9 @@ use tidegate_store::{Item, Store};
 
 use crate::{
     active_rule::{ActiveRule, run_in_memory},
-    demand::{Demand, Failure},
+    charge::Source,
+    charge::{Demand, Failure},
     runtime,
-    standing::Source,
 };
 
 #[derive(Clone)]
@@ -40,11 +40,31 @@ impl Remote {
     pub(crate) async fn run(
         &self,
         op: Op,
-        rules: &[ActiveRule],
+        rules: &[Arc<ActiveRule>],
+        demands: &mut [Demand],
+    ) -> Result<(), Failure> {
+        if demands.iter().all(|demand| demand.charge.needs_counter()) {
+            return self.ask(op, rules, demands).await;
+        }
+        let mut counted =
+            Vec::from_iter(demands.iter().filter(|it| it.charge.needs_counter()).cloned());
+        self.ask(op, rules, &mut counted).await?;
+        demands
+            .iter_mut()
+            .filter(|it| it.charge.needs_counter())
+            .zip(counted)
+            .for_each(|(it, answered)| *it = answered);
+        Ok(())
+    }
+
+    async fn ask(
+        &self,
+        op: Op,
+        rules: &[Arc<ActiveRule>],
         demands: &mut [Demand],
     ) -> Result<(), Failure> {
         let ids: SmallVec<[u64; 4]> =
-            demands.iter().map(|demand| rules[demand.rule].counter_id(demand)).collect();
+            demands.iter().map(|demand| rules[demand.charge.rule].counter_id(demand)).collect();
         let ids = &ids[..];
         let (cache, time) = (&*self.cache, &self.store.time);
         let fallback = Fallback { rules, cache, time };
@@ -60,78 +80,81 @@ impl Remote {
             run_in_memory(&op, rules, demands, time)?;
         }
 
-        let readings = match self.store.run(op, demands.iter().map(|it| item(rules, it))).await {
+        let readings = match self.store.run(op, demands.iter().map(|it| item(op, rules, it))).await
+        {
             Ok(readings) => readings,
             Err(error) => {
                 flight.failed(op, time.now());
                 return match op {
                     Op::Charge | Op::Peek => fallback.decide(op, error, ids, demands),
-                    _ => Err((demands[0].rule, error.into())),
+                    _ => Err((demands[0].charge.rule, error.into())),
                 };
             }
         };
         for (demand, reading) in demands.iter_mut().zip(readings) {
-            (demand.reading, demand.source) = (reading, Source::Store);
+            let ok =
+                reading.ok && (matches!(op, Op::Settle { .. }) || !demand.charge.is_too_costly());
+            (demand.charge.reading, demand.charge.source) =
+                (Reading { ok, ..reading }, Source::Store);
         }
-        let is_charged = op == Op::Charge && demands.iter().all(Demand::admits);
+        let is_charged = op == Op::Charge && demands.iter().all(|it| it.charge.admits());
         let refusal_at = |place| Some((place, fallback.refusal_of_permits(&demands[place])?));
         if is_charged && let Some((place, refusal)) = (0..demands.len()).find_map(refusal_at) {
             // Awaited, so that the charges stay pending until they are back. Otherwise the fallback
             // could see them in another call's reading, and think that the store had caught up.
-            let charges = demands.iter().filter(|it| it.reading.ok);
+            let charges = demands.iter().filter(|it| it.charge.reading.ok);
             join_all(charges.map(|it| self.give_back(rules, it))).await;
-            demands[place].reading = refusal;
+            demands[place].charge.reading = refusal;
             return Ok(());
         }
         let now = time.now();
         fallback.follow(op, &flight, demands, now);
         flight.answered(op, demands, now);
-        if is_charged && !demands.iter().all(Demand::admits) {
+        if is_charged && !demands.iter().all(|it| it.charge.admits()) {
             // The counter that refused keeps its charge, which the outage owed to the store.
-            let charges = demands.iter().filter(|it| it.reading.ok);
+            let charges = demands.iter().filter(|it| it.charge.reading.ok);
             charges.for_each(|it| runtime::spawn(self.give_back(rules, it)));
         }
         Ok(())
-    }
-
-    /// Answers a peek from the store's recent readings, and says whether it could. Permits are left
-    /// unread, since no reading of them is kept.
-    pub(crate) fn recall_recent(&self, rules: &[ActiveRule], demands: &mut [Demand]) -> bool {
-        let (now, mut is_recalled) = (self.store.time.now(), true);
-        for demand in demands.iter_mut().filter(|demand| !demand.ask.quota.is_in_flight()) {
-            match self.cache.recent(rules[demand.rule].counter_id(demand), &demand.ask, now) {
-                Some(reading) => (demand.reading, demand.source) = (reading, Source::Remembered),
-                None => is_recalled = false,
-            }
-        }
-        is_recalled
     }
 
     /// Renews or releases a demand's leases. `None` is a failure, which has been logged.
     pub(crate) async fn settle_leases(
         &self,
         op: Op,
-        rules: &[ActiveRule],
+        rules: &[Arc<ActiveRule>],
         demand: &Demand,
     ) -> Option<Reading> {
-        self.store.run(op, [item(rules, demand)]).await.ok()?.pop()
+        self.store.run(op, [item(op, rules, demand)]).await.ok()?.pop()
     }
 
     /// Refunds a charge in the store alone. If that fails, it has been logged and the charge stands.
-    fn give_back(&self, rules: &[ActiveRule], charge: &Demand) -> impl Future<Output = ()> + use<> {
+    fn give_back(
+        &self,
+        rules: &[Arc<ActiveRule>],
+        charge: &Demand,
+    ) -> impl Future<Output = ()> + use<> {
         let (store, (op, refund)) = (self.store.clone(), refund_of(charge));
-        let item = item(rules, &refund);
+        let item = item(op, rules, &refund);
         async move { _ = store.run(op, [item]).await }
     }
 }
 
 fn refund_of(charge: &Demand) -> (Op, Demand) {
-    let Ask { quota, cost: charged, .. } = charge.ask;
-    let op = Op::Settle { charged, stamp: charge.reading.stamp(&quota) };
-    (op, Demand { ask: Ask { cost: 0, ..charge.ask }, ..charge.clone() })
+    let Ask { quota, cost: charged, .. } = charge.charge.ask;
+    let op = Op::Settle { charged, stamp: charge.charge.reading.stamp(&quota) };
+    let mut refund = charge.clone();
+    refund.charge.ask.cost = 0;
+    (op, refund)
 }
 
-fn item(rules: &[ActiveRule], demand: &Demand) -> Item {
-    let ask = Ask { quota: demand.ask.quota.for_shared_store(), ..demand.ask };
-    Item { rule: rules[demand.rule].policy.name.clone(), key: demand.key.digest(), ask }
+fn item(op: Op, rules: &[Arc<ActiveRule>], Demand { key, charge }: &Demand) -> Item {
+    // A store is asked no cost above the capacity, except to settle it.
+    let cost = if charge.is_too_costly() && !matches!(op, Op::Settle { .. }) {
+        0
+    } else {
+        charge.ask.cost
+    };
+    let ask = Ask { quota: charge.ask.quota.for_shared_store(), cost, ..charge.ask };
+    Item { rule: rules[charge.rule].policy.name.clone(), key: key.digest(), ask }
 }

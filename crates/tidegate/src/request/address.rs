@@ -169,8 +169,10 @@ impl Proxies {
         Ok(Trust { ranges, without_peer: !platform.is_empty(), has_everyone })
     }
 
+    /// `trust` is a layer's own list, in place of the rules'.
     #[inline(always)]
     pub(crate) fn find_client(&self, trust: Option<&Trust>, request: &Parts) -> Option<Client> {
+        let trust = trust.or(self.trust.as_ref());
         let peer = peer(&request.extensions).map(|peer| unwrap_ipv4(peer.ip()));
         let direct = |found| peer.map(|address| Client { address, found });
         match (trust, peer, self.platform) {
@@ -235,7 +237,6 @@ fn peer(extensions: &Extensions) -> Option<&SocketAddr> {
         if let Some(ConnectInfo(peer)) = extensions.get() {
             return Some(peer);
         }
-        std::hint::cold_path();
         if let Some(MockConnectInfo(peer)) = extensions.get() {
             return Some(peer);
         }

@@ -1,12 +1,13 @@
 //! From a request to its key under one rule.
 
-use std::{net::IpAddr, time::Duration};
+use std::{any::TypeId, net::IpAddr, time::Duration};
 
 use futures_util::future::{Either, FutureExt, join_all, ready};
 use http::request::Parts;
 use tidegate_core::{BoxFuture, Key, ToKey};
 
 use super::{
+    address::ClientIp,
     key_by::{KeyFn, KeyPart, KeySource},
     routes::{self, Spelling},
 };
@@ -108,8 +109,11 @@ impl KeyPart {
         matches!(self.source, KeySource::Async(_))
     }
 
-    pub(crate) fn is_closure(&self) -> bool {
-        matches!(self.source, KeySource::Sync(_) | KeySource::Async(_))
+    pub(crate) fn reads_client_ip(&self) -> bool {
+        match self.source {
+            KeySource::Extension { id, .. } => id == TypeId::of::<ClientIp>(),
+            ref source => matches!(source, KeySource::Sync(_) | KeySource::Async(_)),
+        }
     }
 
     #[cfg(feature = "axum")]

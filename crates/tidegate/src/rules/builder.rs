@@ -129,7 +129,7 @@ impl RulesBuilder {
         self.rules.shrink_to_fit();
         routed.shrink_to_fit();
         Ok(Rules(Arc::new(RuleSet {
-            has_closures: policies.iter().any(|policy| policy.has_closures()),
+            reads_client_ip: policies.iter().any(|policy| policy.reads_client_ip()),
             has_refunds: policies.iter().any(|policy| policy.has_refunds()),
             policies: policies.into(),
             by_name,

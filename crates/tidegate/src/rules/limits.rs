@@ -22,11 +22,8 @@ pub(crate) enum Scope<'a> {
 /// one read of memory however long the key is.
 pub(crate) type ScopeId = u64;
 
-/// The scope of the rule's own limit.
-pub(crate) const OWN: ScopeId = 0;
-
 impl Scope<'_> {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn id(&self) -> ScopeId {
         static SEED: LazyLock<RandomState> = LazyLock::new(RandomState::default);
         let tagged = |tag: u8, bytes: &[u8]| {
@@ -40,7 +37,6 @@ impl Scope<'_> {
             Self::Key(key) => tagged(1, key.as_bytes()),
             Self::Range(range) => SEED.hash_one(range.trunc()),
         }
-        .max(OWN + 1)
     }
 }
 
@@ -52,105 +48,144 @@ pub(crate) struct Limit {
     pub(crate) until: Option<Micros>,
 }
 
-/// Which sorts of scope are in use, so that a request looks for no others.
-#[derive(Clone, Default)]
-pub(crate) struct ScopesInUse {
-    pub(crate) plans: bool,
-    pub(crate) keys: bool,
-    /// The prefix lengths of the ranges of IPv4 and of IPv6, longest first, if there are any.
-    prefix_lengths: Option<Box<[Vec<u8>; 2]>>,
+/// What the caller knows that can change a key's quota.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Claims<'a> {
+    pub(crate) quota: Option<Quota>,
+    pub(crate) plan: Option<&'a str>,
+    pub(crate) address: Option<IpAddr>,
+    /// Whether `address` may be that of a proxy which relays someone else.
+    pub(crate) is_relayed: bool,
 }
 
-impl ScopesInUse {
-    fn add_prefix_length(&mut self, is_v6: bool, length: u8) {
-        let lengths = &mut self.prefix_lengths.get_or_insert_default()[usize::from(is_v6)];
-        if let Err(place) = lengths.binary_search_by(|known| length.cmp(known)) {
-            lengths.insert(place, length);
-        }
-    }
-
-    pub(crate) fn include(&mut self, other: &Self) {
-        self.plans |= other.plans;
-        self.keys |= other.keys;
-        for (is_v6, lengths) in
-            [false, true].into_iter().zip(other.prefix_lengths.iter().flat_map(|it| &**it))
-        {
-            lengths.iter().for_each(|&length| self.add_prefix_length(is_v6, length));
-        }
-    }
-
-    #[inline]
-    pub(crate) fn has_ranges(&self) -> bool {
-        self.prefix_lengths.is_some()
-    }
-
-    /// The ranges that may have an override for `address`, narrowest first.
-    #[inline]
-    pub(crate) fn ranges_of(&self, address: IpAddr) -> impl Iterator<Item = IpNet> {
-        let lengths =
-            self.prefix_lengths.iter().flat_map(move |it| &it[usize::from(address.is_ipv6())]);
-        lengths.filter_map(move |&length| IpNet::new(address, length).ok())
-    }
+/// The limit that applies to one key.
+pub(crate) struct Choice {
+    /// Under a limit of 0, this names the counter that the key would have without it.
+    pub(crate) quota: Quota,
+    pub(crate) is_closed: bool,
+    pub(crate) is_override: bool,
+    pub(crate) until: Micros,
 }
 
 pub(crate) struct Limits {
+    /// Under a limit of 0, this only names the algorithm and the window.
+    pub(crate) own: Quota,
+    pub(crate) is_closed: bool,
     /// Indexes into `distinct`. Most overrides say the same, and this keeps the map in the cache.
     by_scope: HashMap<ScopeId, u32>,
-    /// The rule's own limit comes first.
     distinct: Vec<Limit>,
-    pub(crate) in_use: ScopesInUse,
+    // Which sorts of scope are in use, so that a request looks for no others.
+    pub(crate) has_plans: bool,
+    has_keys: bool,
+    /// The prefix lengths of the ranges of IPv4 and of IPv6, longest first.
+    prefix_lengths: [Vec<u8>; 2],
 }
 
 impl Limits {
     /// The error is the place in `others` of a scope that came before.
     pub(crate) fn new<'a>(
-        own: Option<Quota>,
+        own: Quota,
+        is_closed: bool,
         others: impl ExactSizeIterator<Item = (Scope<'a>, Limit)>,
     ) -> Result<Self, usize> {
-        let (mut distinct, mut in_use) =
-            (vec![Limit { quota: own, until: None }], ScopesInUse::default());
-        let mut by_scope = HashMap::with_capacity_and_hasher(others.len(), Default::default());
+        let by_scope = HashMap::with_capacity_and_hasher(others.len(), Default::default());
+        let (distinct, has_plans, has_keys, prefix_lengths) = Default::default();
+        let mut limits =
+            Self { own, is_closed, by_scope, distinct, has_plans, has_keys, prefix_lengths };
         let mut indexes = HashMap::default();
         for (place, (scope, limit)) in others.enumerate() {
             match scope {
-                Scope::Plan(_) => in_use.plans = true,
-                Scope::Key(_) => in_use.keys = true,
+                Scope::Plan(_) => limits.has_plans = true,
+                Scope::Key(_) => limits.has_keys = true,
                 Scope::Range(range) => {
-                    in_use.add_prefix_length(range.addr().is_ipv6(), range.prefix_len())
+                    let lengths = &mut limits.prefix_lengths[usize::from(range.addr().is_ipv6())];
+                    if let Err(at) = lengths.binary_search_by(|known| range.prefix_len().cmp(known))
+                    {
+                        lengths.insert(at, range.prefix_len());
+                    }
                 }
             }
             let index = *indexes.entry(limit).or_insert_with(|| {
-                distinct.push(limit);
-                distinct.len() as u32 - 1
+                limits.distinct.push(limit);
+                limits.distinct.len() as u32 - 1
             });
-            if by_scope.insert(scope.id(), index).is_some() {
+            if limits.by_scope.insert(scope.id(), index).is_some() {
                 return Err(place);
             }
         }
-        Ok(Self { by_scope, distinct, in_use })
-    }
-
-    /// The rule's own quota, or `None` if it is closed.
-    pub(crate) fn own(&self) -> Option<Quota> {
-        self.distinct[0].quota
+        Ok(limits)
     }
 
     /// Whether one quota holds for everyone.
     pub(crate) fn is_plain(&self) -> bool {
-        self.by_scope.is_empty() && self.own().is_some()
+        self.by_scope.is_empty() && !self.is_closed
     }
 
-    #[inline(always)]
+    pub(crate) fn has_ranges(&self) -> bool {
+        self.prefix_lengths.iter().any(|lengths| !lengths.is_empty())
+    }
+
+    #[inline]
     pub(crate) fn get(&self, scope: ScopeId) -> Option<&Limit> {
-        let index = if scope == OWN { 0 } else { *self.by_scope.get(&scope)? };
-        self.distinct.get(index as usize)
+        self.distinct.get(*self.by_scope.get(&scope)? as usize)
     }
 
-    pub(crate) fn scopes(&self) -> impl Iterator<Item = ScopeId> {
-        self.by_scope.keys().copied().chain([OWN])
+    /// The first of: an override by key, one by the narrowest range, the quota from code, the plan,
+    /// and the rule's own. An override that has run out is told to `ended`, with its end.
+    pub(crate) fn choose(
+        &self,
+        key: &Key,
+        claims: &Claims<'_>,
+        now: impl Fn() -> Micros,
+        mut ended: impl FnMut(Quota, Micros),
+    ) -> Choice {
+        let plan = claims
+            .plan
+            .filter(|_| claims.quota.is_none())
+            .and_then(|name| self.get(Scope::Plan(name).id()));
+        let mut choice = Choice {
+            quota: claims.quota.or(plan.and_then(|plan| plan.quota)).unwrap_or(self.own),
+            // The rule's own limit of 0 closes it for plans too.
+            is_closed: self.is_closed || plan.is_some_and(|plan| plan.quota.is_none()),
+            is_override: false,
+            until: Micros::MAX,
+        };
+        let by_key = self.has_keys.then(|| Scope::Key(Cow::Borrowed(key)).id());
+        let by_range = claims.address.into_iter().flat_map(|address| {
+            let lengths = &self.prefix_lengths[usize::from(address.is_ipv6())];
+            lengths.iter().filter_map(move |&length| {
+                Some(Scope::Range(IpNet::new(address, length).ok()?).id())
+            })
+        });
+        for limit in by_key.into_iter().chain(by_range).filter_map(|scope| self.get(scope)) {
+            if let Some(until) = limit.until.filter(|&until| until <= now()) {
+                limit.quota.into_iter().for_each(|quota| ended(quota, until));
+                continue;
+            }
+            if !choice.is_override {
+                let until = limit.until.unwrap_or(Micros::MAX);
+                choice =
+                    Choice { is_closed: limit.quota.is_none(), is_override: true, until, ..choice };
+            }
+            if let Some(quota) = limit.quota {
+                return Choice { quota, ..choice };
+            }
+        }
+        choice
+    }
+
+    /// Whether some key may have another counter under `new`. `from_code` has the other quotas seen.
+    pub(crate) fn moves_a_key(&self, new: &Self, from_code: &[Quota]) -> bool {
+        let own = new.own.counter_kind();
+        let mut all = self.quotas().chain(new.quotas()).chain(from_code.iter().copied());
+        let kind = |limits: &Self, scope| Some(limits.get(scope)?.quota?.counter_kind());
+        let mut scopes = self.by_scope.keys().chain(new.by_scope.keys());
+        self.own.counter_kind() != own
+            || (all.any(|quota| quota.counter_kind() != own)
+                && scopes.any(|&scope| kind(self, scope) != kind(new, scope)))
     }
 
     pub(crate) fn quotas(&self) -> impl Iterator<Item = Quota> {
-        self.distinct.iter().filter_map(|limit| limit.quota)
+        self.distinct.iter().filter_map(|limit| limit.quota).chain([self.own])
     }
 }

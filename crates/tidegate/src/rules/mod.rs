@@ -22,9 +22,9 @@ use std::{
 pub use builder::RulesBuilder;
 pub use changes::Changes;
 use foldhash::HashMap;
-pub(crate) use limits::{Limit, Limits, OWN, Scope, ScopeId, ScopesInUse};
+pub(crate) use limits::{Choice, Claims, Limits, Scope, ScopeId};
 pub use policy::OnStoreError;
-pub(crate) use policy::{Cost, Policy, Queue, QuotaFn};
+pub(crate) use policy::{Cost, Policy, QuotaFn};
 pub use rule::Rule;
 pub(crate) use style::{BodyKind, Style};
 pub use style::{BodyStyle, HeaderStyle};
@@ -59,8 +59,8 @@ pub(crate) struct RuleSet {
     pub(crate) routed: RouteTable,
     pub(crate) proxies: Proxies,
     pub(crate) style: Style,
-    /// Whether any rule has a closure, which may want the request's `ClientIp`.
-    pub(crate) has_closures: bool,
+    /// Whether any rule may look for the `ClientIp` extension, which costs an allocation.
+    pub(crate) reads_client_ip: bool,
     pub(crate) has_refunds: bool,
     source: RulesBuilder,
 }
@@ -138,6 +138,8 @@ impl<'de> serde::Deserialize<'de> for Rules {
 
 impl fmt::Debug for Rules {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_map().entries(self.0.policies.iter().map(|rule| (&rule.name, rule.quota))).finish()
+        f.debug_map()
+            .entries(self.0.policies.iter().map(|rule| (&rule.name, rule.limits.own)))
+            .finish()
     }
 }

@@ -56,8 +56,6 @@ pub(crate) enum QuotaFn {
 /// One rule's settings. They hold no counters, so limiters can share them.
 pub(crate) struct Policy {
     pub(crate) name: Arc<str>,
-    /// The rule's own quota. Under a limit of 0 it only names the algorithm and window.
-    pub(crate) quota: Quota,
     pub(crate) limits: Arc<Limits>,
     pub(crate) enabled: bool,
     /// How many bits of an IPv6 address in a key count.
@@ -106,8 +104,9 @@ impl Policy {
         !self.refund_statuses.is_empty() || !self.refund_when.is_empty()
     }
 
-    pub(crate) fn has_closures(&self) -> bool {
-        self.key.iter().flatten().any(KeyPart::is_closure)
+    /// Whether a closure or a key may look for the [`ClientIp`] extension.
+    pub(crate) fn reads_client_ip(&self) -> bool {
+        self.key.iter().flatten().any(KeyPart::reads_client_ip)
             || self.plan.is_some()
             || matches!(self.cost, Cost::PerRequest(_))
             || !self.exempt_when.is_empty()

@@ -51,10 +51,11 @@ pub(super) fn validate(name: &str, rule: &Rule, default_prefix: u8) -> Result<Po
 
     let ipv6_prefix =
         ipv6_prefix("key", rule.key.as_ref().and_then(|key| key.v6_prefix), default_prefix)?;
-    let (quota, limits) = (rule.terms.quota()?, limits(rule, ipv6_prefix)?);
+    let limits = limits(rule, ipv6_prefix)?;
+    let quota = limits.own;
     // A cost that only some plans can afford is a way to reserve a route for them.
-    let has_plans = rule.plan.is_some() || limits.in_use.plans;
-    if let (Cost::Fixed(cost), Some(quota), false) = (&rule.cost, limits.own(), has_plans) {
+    let has_plans = rule.plan.is_some() || limits.has_plans;
+    if let (Cost::Fixed(cost), false) = (&rule.cost, limits.is_closed || has_plans) {
         quota.check_cost(*cost).map_err(|error| ConfigError::new("cost", error))?;
     }
     let block_for = match rule.block_for.clone() {
@@ -76,7 +77,6 @@ pub(super) fn validate(name: &str, rule: &Rule, default_prefix: u8) -> Result<Po
         rule.exempt_routes.len() + rule.exempt_addresses.len() + rule.exempt_when.len();
     let policy = Policy {
         name: name.into(),
-        quota,
         limits: Arc::new(limits),
         enabled: rule.enabled,
         ipv6_prefix,
@@ -121,6 +121,7 @@ fn limits(rule: &Rule, ipv6_prefix: u8) -> Result<Limits, ConfigError> {
             terms.until.map(|until| micros(until.duration_since(UNIX_EPOCH).unwrap_or_default()));
         Ok(Limit { quota: terms.quota_over(&rule.terms)?, until })
     };
+    let (own, is_closed) = (rule.terms.quota()?, limit(&Terms::new())?.quota.is_none());
     let mut others = Vec::with_capacity(rule.plans.len() + rule.overrides.len());
     for (name, terms) in &rule.plans {
         let checked = require(terms.until.is_none(), "until", "only an override has one");
@@ -147,7 +148,7 @@ fn limits(rule: &Rule, ipv6_prefix: u8) -> Result<Limits, ConfigError> {
         let read = scope.and_then(|scope| Ok((scope, limit(terms)?)));
         others.push(read.map_err(|error| in_override(place, error))?);
     }
-    Limits::new(limit(&Terms::new())?.quota, others.into_iter()).map_err(|place| {
+    Limits::new(own, is_closed, others.into_iter()).map_err(|place| {
         let reason = format!(
             "entry {} is for the same key or range as an earlier one",
             place - rule.plans.len() + 1

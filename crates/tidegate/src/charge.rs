@@ -1,0 +1,192 @@
+//! What one rule asks of one counter, and the answer.
+
+use std::cmp::Reverse;
+
+use smallvec::SmallVec;
+use tidegate_core::{Ask, Key, Micros, Outcome, Quota, Reading};
+use tidegate_memory::in_wall_time;
+
+use crate::cause::Cause;
+
+/// A charge, and the key whose counter it is for.
+#[derive(Clone)]
+pub(crate) struct Demand {
+    pub(crate) key: Key,
+    pub(crate) charge: Charge,
+}
+
+/// The demands of one request. A rule's own demand is followed by those on its former counters.
+pub(crate) type Demands = SmallVec<[Demand; 1]>;
+
+/// The index of the rule that could not be decided, and why.
+pub(crate) type Failure = (usize, Cause);
+
+/// A cost under one rule and, once it is decided, where the key stands. The numbers for a client
+/// are worked out when they are read, since many callers want only a yes or a no.
+#[derive(Clone, Copy)]
+pub(crate) struct Charge {
+    /// The rule's index in its snapshot.
+    pub(crate) rule: usize,
+    /// The quota in force. On a former counter, the ask has another.
+    pub(crate) quota: Quota,
+    pub(crate) ask: Ask,
+    /// When the ask's quota stops applying: the end of an override, or of a former counter.
+    pub(crate) until: Micros,
+    pub(crate) reading: Reading,
+    pub(crate) source: Source,
+    /// Whether the limit is 0. The quota then only names the key's counter.
+    pub(crate) is_closed: bool,
+    pub(crate) is_overridden: bool,
+    /// Whether this is the counter that the key had before a change of limits.
+    pub(crate) is_former: bool,
+    /// Whether its key or quota stands in for one whose look-up ran out of time.
+    pub(crate) is_stand_in: bool,
+}
+
+/// Where a charge was decided, and so where its refund must go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Source {
+    /// Nowhere yet, or the request was refused with no need to read this counter.
+    Unread,
+    Memory,
+    Store,
+    /// Refused from what the store last said, with no call to it.
+    Remembered,
+    /// In memory, because the store failed.
+    Fallback,
+    /// Nowhere, because the store failed.
+    Uncounted,
+    /// Nowhere, because the rule is off or exempts the key.
+    Exempt,
+}
+
+impl Charge {
+    /// An undecided charge of 0 under `ask`.
+    pub(crate) fn new(rule: usize, ask: Ask) -> Self {
+        Self {
+            rule,
+            quota: ask.quota,
+            ask,
+            until: Micros::MAX,
+            reading: Reading::untouched(0),
+            source: Source::Unread,
+            is_closed: false,
+            is_overridden: false,
+            is_former: false,
+            is_stand_in: false,
+        }
+    }
+
+    /// Lets the charge pass with no counter.
+    pub(crate) fn exempt(&mut self, now: Micros) {
+        (self.ask.cost, self.reading, self.source) = (0, Reading::untouched(now), Source::Exempt);
+    }
+
+    /// Whether deciding the charge takes a look at its counter.
+    #[inline]
+    pub(crate) fn needs_counter(&self) -> bool {
+        !self.is_closed && self.source != Source::Exempt
+    }
+
+    #[inline]
+    pub(crate) fn takes_permits(&self) -> bool {
+        self.quota.is_in_flight() && self.ask.cost > 0
+    }
+
+    /// Whether the request may pass: there was room, or the rule is a shadow.
+    #[inline]
+    pub(crate) fn admits(&self) -> bool {
+        self.reading.ok || self.ask.shadow
+    }
+
+    #[inline]
+    pub(crate) fn is_too_costly(&self) -> bool {
+        self.ask.cost > self.quota.max_cost() && !self.is_closed
+    }
+
+    /// Whether no wait would let the request pass.
+    #[inline]
+    pub(crate) fn is_hopeless(&self) -> bool {
+        self.is_too_costly() || (self.is_closed && !self.reading.ok)
+    }
+
+    /// Whether the numbers bind the client: not under a shadow rule, nor if nothing counted it.
+    #[inline]
+    pub(crate) fn is_enforced(&self) -> bool {
+        !self.ask.shadow && !matches!(self.source, Source::Uncounted | Source::Exempt)
+    }
+
+    /// Whether the store had failed, or a look-up had run out of time.
+    #[inline]
+    pub(crate) fn is_degraded(&self) -> bool {
+        matches!(self.source, Source::Fallback | Source::Uncounted) || self.is_stand_in
+    }
+
+    /// The capacity.
+    #[inline]
+    pub(crate) fn limit(&self) -> u32 {
+        if self.is_closed { 0 } else { self.quota.max_cost() }
+    }
+
+    /// The outcome, with its times as the wall clock tells them.
+    #[inline(always)]
+    pub(crate) fn outcome(&self) -> Outcome {
+        // A cost that can never fit has no time to wait for.
+        let cost = if self.ask.cost > self.quota.max_cost() { 0 } else { self.ask.cost };
+        let outcome = self.reading.outcome(&self.ask.quota, cost);
+        in_wall_time(if self.quota.is_in_flight() { outcome.of_permits() } else { outcome })
+    }
+
+    /// For a refusal, the least wait after which the same request passes, if any does.
+    pub(crate) fn wait(&self) -> Option<Micros> {
+        let Reading { now, blocked_until, .. } = self.reading;
+        // A former counter stops counting at its end, and only a penalty outlasts that.
+        let ends_at = if self.is_former { self.until.max(blocked_until) } else { Micros::MAX };
+        let wait = || self.outcome().wait_micros().min(ends_at.saturating_sub(now).max(1));
+        (!self.admits() && !self.is_hopeless()).then(wait)
+    }
+
+    /// Orders charges, so that the greatest is the one to tell the client of: the longest wait, or
+    /// else the least left.
+    #[inline]
+    pub(crate) fn tightness(&self) -> impl Ord + Copy + use<> {
+        let wait = (!self.admits()).then(|| self.wait().unwrap_or(Micros::MAX));
+        let rank = match self.is_enforced() {
+            // A former counter that is read for a penalty alone has no say in what is left.
+            _ if self.is_former && self.until <= self.reading.now => 0,
+            false => 1,
+            // Permits have no headers unless they refuse, so any other rule that binds comes first.
+            true => 3 - u8::from(self.quota.is_in_flight()),
+        };
+        let outcome = self.outcome();
+        let remaining = outcome.remaining().min(self.limit());
+        (wait, rank, Reverse(remaining), !self.reading.ok, !self.is_former, outcome.reset_micros())
+    }
+}
+
+/// The item whose charge is the one to tell the client of. Of equals it is the first.
+#[inline]
+pub(crate) fn tightest<T>(
+    items: impl IntoIterator<Item = T>,
+    charge_of: impl Fn(&T) -> &Charge,
+) -> Option<T> {
+    let mut items = items.into_iter().peekable();
+    let first = items.next()?;
+    if items.peek().is_none() {
+        return Some(first);
+    }
+    std::iter::once(first).chain(items).min_by_key(|item| Reverse(charge_of(item).tightness()))
+}
+
+/// The demands of each rule and key: its own, and those on its former counters.
+pub(crate) fn by_rule(demands: &[Demand]) -> impl Iterator<Item = &[Demand]> {
+    demands.chunk_by(|_, next| next.charge.is_former)
+}
+
+impl Demand {
+    /// The demand to tell the client of. There must be one.
+    #[inline]
+    pub(crate) fn tightest(demands: &[Self]) -> &Self {
+        tightest(demands, |demand| &demand.charge).expect("there is a demand")
+    }
+}

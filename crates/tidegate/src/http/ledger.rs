@@ -1,0 +1,198 @@
+//! The one record of what layers and guards have charged a request.
+
+use std::sync::Arc;
+
+use http::request::Parts;
+use smallvec::SmallVec;
+use tidegate_memory::Lock;
+
+use crate::{
+    charge::{Demand, by_rule},
+    limiter::{Admission, Limiter, Permit, Receipt, Snapshot},
+    request::{Client, ClientIp, KeyFn, Trust},
+};
+
+/// What all clones of a layer share.
+#[derive(Clone)]
+pub(super) struct LayerConfig {
+    pub(super) limiter: Limiter,
+    /// The one rule of [`Limiter::layer`].
+    pub(super) only: Option<Arc<str>>,
+    /// In place of those in the rules.
+    pub(super) trusted_proxies: Option<Trust>,
+    pub(super) key: Option<KeyFn>,
+}
+
+/// A request's ledger, seen from one layer. The innermost layer's is in the request's extensions.
+#[derive(Clone)]
+pub(super) struct Ledger {
+    pub(super) entries: Arc<Lock<SmallVec<[Entry; 1]>>>,
+    /// The index of that layer's entry.
+    pub(super) layer: usize,
+}
+
+/// What one layer, or one check by a guard, has made of a request.
+pub(super) struct Entry {
+    pub(super) admission: Admission,
+    pub(super) client: Option<Client>,
+    /// The layer's key closure, or else that of an enclosing layer on the same limiter.
+    pub(super) key_fn: Option<KeyFn>,
+    pub(super) kind: Kind,
+    /// The enclosing layer. A request that is retried or split passes an inner layer several times.
+    pub(super) parent: Option<usize>,
+    /// Held here until the response's body takes it over.
+    pub(super) permit: Permit,
+    /// Whether an inner layer of the same limiter refused the request, which undoes every charge.
+    pub(super) is_undone: bool,
+    /// The rules whose receipts are gone.
+    taken: Vec<usize>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+#[cfg_attr(not(feature = "axum"), expect(dead_code))]
+pub(super) enum Kind {
+    Layer,
+    Guard,
+    /// A guard's charge to a key that the handler named. It may be someone else's, so it is not shown.
+    OtherKey,
+    /// A layer's refusal, or the status route's answer. Nothing was charged.
+    Answer,
+}
+
+impl Entry {
+    /// An entry with no demands yet, for `layer` inside the `outer` one.
+    #[inline(always)]
+    pub(super) fn begin(layer: &LayerConfig, outer: Option<&Ledger>, request: &mut Parts) -> Self {
+        let mut entry = Self::new(layer.limiter.snapshot(), Kind::Layer);
+        entry.key_fn.clone_from(&layer.key);
+        let has_client = outer.is_some_and(|outer| entry.inherit(layer, outer));
+        let Snapshot { set, backend, .. } = &*entry.admission.snapshot;
+        if !has_client {
+            entry.client = set.proxies.find_client(layer.trusted_proxies.as_ref(), request);
+        }
+        if let Some(client) = &entry.client {
+            backend.diagnosis.note_request(client, &set.proxies.header, request);
+            if set.reads_client_ip || entry.key_fn.is_some() {
+                request.extensions.insert(ClientIp(client.address));
+            }
+        }
+        entry
+    }
+
+    #[inline(always)]
+    pub(super) fn new(snapshot: Arc<Snapshot>, kind: Kind) -> Self {
+        let (admission, permit, taken) = (Admission::new(snapshot), Permit::default(), Vec::new());
+        Self {
+            admission,
+            client: None,
+            key_fn: None,
+            kind,
+            parent: None,
+            permit,
+            is_undone: false,
+            taken,
+        }
+    }
+
+    /// Takes the rules and the key closure from an enclosing layer of the same limiter, and says
+    /// whether the client that the enclosing layer found holds. It does unless this layer trusts
+    /// proxies of its own: behind a load balancer, a per-route layer would see only the balancer.
+    fn inherit(&mut self, layer: &LayerConfig, outer: &Ledger) -> bool {
+        let entries = outer.entries.lock();
+        let mut enclosing = enclosing(&entries, outer.layer).map(|at| &entries[at]);
+        if let Some(same) = enclosing.find(|it| it.is_of(&self.admission.snapshot)) {
+            self.admission.snapshot = same.admission.snapshot.clone();
+            self.key_fn = self.key_fn.take().or_else(|| same.key_fn.clone());
+        }
+        let (set, nearest) = (&self.admission.snapshot.set, &entries[outer.layer]);
+        self.client = nearest.client;
+        match &layer.trusted_proxies {
+            Some(trust) => !trust.has_anyone(),
+            None => {
+                !set.proxies.trust.as_ref().is_some_and(Trust::has_anyone)
+                    || Arc::ptr_eq(set, &nearest.admission.snapshot.set)
+            }
+        }
+    }
+
+    /// Whether the entry is of `snapshot`'s limiter.
+    pub(super) fn is_of(&self, snapshot: &Snapshot) -> bool {
+        Arc::ptr_eq(&self.admission.snapshot.backend, &snapshot.backend)
+    }
+
+    /// The receipts of the rules that are `wanted`. Each can be taken once. Permits have none.
+    pub(super) fn take_receipts(&mut self, wanted: impl Fn(usize) -> bool) -> Vec<Receipt> {
+        let mut receipts = Vec::new();
+        for demands in by_rule(&self.admission.demands) {
+            let charge = &demands[0].charge;
+            if !self.taken.contains(&charge.rule)
+                && !charge.quota.is_in_flight()
+                && wanted(charge.rule)
+            {
+                self.taken.push(charge.rule);
+                receipts.push(Receipt::new(&self.admission.snapshot, demands));
+            }
+        }
+        receipts
+    }
+
+    /// Replaces charges with what `receipt` says of them after its refund.
+    pub(super) fn update(&mut self, receipt: &Receipt) {
+        let refunded = &receipt.0.demands;
+        let is_same =
+            |it: &Demand| it.charge.rule == refunded[0].charge.rule && it.key == refunded[0].key;
+        let own = self.admission.demands.iter_mut().filter(|it| is_same(it));
+        own.zip(refunded).for_each(|(own, refunded)| own.charge = refunded.charge);
+    }
+}
+
+/// `layer` and the layers around it, innermost first.
+pub(super) fn enclosing(entries: &[Entry], layer: usize) -> impl Iterator<Item = usize> {
+    std::iter::successors(Some(layer), |&at| entries[at].parent)
+}
+
+/// The entries of `layer` and of the guards right inside it.
+pub(super) fn own(entries: &[Entry], layer: usize) -> impl Iterator<Item = usize> + Clone {
+    let is_guard = move |it: &Entry| {
+        it.parent == Some(layer) && matches!(it.kind, Kind::Guard | Kind::OtherKey)
+    };
+    (layer..entries.len()).filter(move |&at| at == layer || is_guard(&entries[at]))
+}
+
+impl Ledger {
+    /// Adds `entry` to the `outer` layer's ledger, or starts a ledger with it.
+    #[inline(always)]
+    pub(super) fn add(outer: Option<Self>, entry: Entry) -> Self {
+        let Some(Self { entries, layer }) = outer else {
+            return Self { entries: Arc::new(Lock::new(SmallVec::from_buf([entry]))), layer: 0 };
+        };
+        let mut all = entries.lock();
+        all.push(Entry { parent: Some(layer), ..entry });
+        let layer = all.len() - 1;
+        drop(all);
+        Self { entries, layer }
+    }
+
+    /// Calls `visit` with the entries of this layer, of those around it and of their guards.
+    pub(super) fn for_each(&self, mut visit: impl FnMut(&mut Entry)) {
+        let entries = &mut *self.entries.lock();
+        let places: SmallVec<[usize; 8]> =
+            enclosing(entries, self.layer).flat_map(|layer| own(entries, layer)).collect();
+        places.into_iter().for_each(|at| visit(&mut entries[at]));
+    }
+
+    /// The `wanted` demands that `snapshot`'s limiter has made of the request's own keys.
+    pub(super) fn find(
+        &self,
+        snapshot: &Snapshot,
+        wanted: impl Fn(&Demand) -> bool,
+    ) -> Vec<Demand> {
+        let mut found = Vec::new();
+        self.for_each(|entry| {
+            if entry.is_of(snapshot) && entry.kind != Kind::OtherKey {
+                found.extend(entry.admission.demands.iter().filter(|it| wanted(it)).cloned());
+            }
+        });
+        found
+    }
+}
