@@ -105,8 +105,9 @@ impl ActiveRule {
     /// [`ActiveRule::choose_quota`].
     #[inline(always)]
     pub(crate) fn add_demand<'a>(&self, cost: u32, demands: &'a mut Demands) -> &'a mut Key {
-        demands.push(Demand { key: Key::EMPTY, charge: self.blank });
+        demands.push(Demand::BLANK);
         let demand = demands.last_mut().expect("it was just added");
+        demand.charge = self.blank;
         demand.charge.ask.cost = cost;
         &mut demand.key
     }
@@ -246,7 +247,7 @@ impl ActiveRule {
     }
 
     /// The name of a demand's counter in this process.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn counter_id(&self, demand: &Demand) -> u64 {
         self.table.counter_id(demand.key.as_bytes(), &demand.charge.ask.quota)
     }

@@ -18,7 +18,7 @@ use tower_service::Service;
 use super::{
     body::ResponseBody,
     discard::discard_later,
-    draft::{Draft, diagnose_refusal},
+    draft::{Draft, Lookup, diagnose_refusal},
     finish::{LateRefund, Visit, listed},
     headers::write_lists,
     ledger::{Entry, Kind, LayerConfig, Ledger},
@@ -66,37 +66,57 @@ type Later = Box<dyn FnOnce(Parts) -> BoxFuture<'static, (Parts, Verdict)>>;
 /// Decides the request if that needs no wait. Nothing here is generic, so it is compiled once.
 fn admit(layer: &LayerConfig, head: &mut Parts) -> Result<Verdict, Later> {
     let outer = head.extensions.get::<Ledger>().cloned();
-    let mut entry = Entry::begin(layer, outer.as_ref(), head);
-    let mut draft = Draft::new(&mut entry, head, outer.as_ref());
+    // The entry is filled in where it will stay, since moving it costs as much as the check.
+    let own = Ledger::new(layer.limiter.snapshot());
+    let mut entries = own.entries.lock();
+    entries[0].begin(layer, outer.as_ref(), head);
+    let mut draft = Draft::new(&mut entries[0], head, outer.as_ref());
     let added = draft.add_matching(layer.only.as_deref());
-    let admitted = added.map_or_else(|error| Some(Err(error)), |()| draft.admit_now());
-    let lookups = draft.lookups;
-    let Some(admitted) = admitted else {
-        return Err(Box::new(move |mut head| {
-            Box::pin(async move {
-                let draft = Draft { lookups, ..Draft::new(&mut entry, &head, outer.as_ref()) };
-                let admitted = draft.admit().await;
-                let verdict = record(entry, outer, admitted, &mut head);
-                (head, verdict)
-            })
-        }));
+    let Some(admitted) = added.map_or_else(|error| Some(Err(error)), |()| draft.admit_now()) else {
+        let lookups = draft.lookups;
+        let entry = entries.remove(0);
+        drop(entries);
+        return Err(admit_later(entry, lookups, own, outer));
     };
-    Ok(record(entry, outer, admitted, head))
+    drop(draft);
+    let admitted = admitted.map(|permit| entries[0].permit = permit);
+    drop(entries);
+    Ok(record(own, outer, admitted, head))
 }
 
-/// Puts a decided entry in the request's ledger.
+#[cold]
+fn admit_later(
+    mut entry: Entry,
+    lookups: Vec<Lookup>,
+    own: Ledger,
+    outer: Option<Ledger>,
+) -> Later {
+    Box::new(move |mut head| {
+        Box::pin(async move {
+            let draft = Draft { lookups, ..Draft::new(&mut entry, &head, outer.as_ref()) };
+            let admitted = draft.admit().await.map(|permit| entry.permit = permit);
+            own.entries.lock().push(entry);
+            let verdict = record(own, outer, admitted, &mut head);
+            (head, verdict)
+        })
+    })
+}
+
+/// Makes `own`, which has one decided entry, the request's ledger, or adds to the one that it has.
 #[inline(always)]
 fn record(
-    mut entry: Entry,
+    own: Ledger,
     outer: Option<Ledger>,
-    admitted: Result<Permit, Error>,
+    admitted: Result<(), Error>,
     head: &mut Parts,
 ) -> Verdict {
-    match admitted {
-        Ok(permit) => entry.permit = permit,
-        Err(error) => return Err(refuse(entry, outer, &error, head).into()),
-    }
-    let ledger = Ledger::add(outer, entry);
+    let ledger = match (admitted, outer) {
+        (Ok(()), None) => own,
+        (Ok(()), Some(outer)) => outer.add(own.entries.lock().remove(0)),
+        (Err(error), outer) => {
+            return Err(refuse(own.entries.lock().remove(0), outer, &error, head).into());
+        }
+    };
     head.extensions.insert(ledger.clone());
     Ok(ledger)
 }
@@ -114,7 +134,7 @@ fn refuse(mut entry: Entry, outer: Option<Ledger>, error: &Error, head: &Parts) 
         // One limiter's rules pass or fail together, even from different layers.
         outer.for_each(|enclosing| enclosing.is_undone |= enclosing.is_of(&snapshot));
         entry.kind = Kind::Answer;
-        Ledger::add(Some(outer), entry);
+        outer.add(entry);
     }
     response
 }

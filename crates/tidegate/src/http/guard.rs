@@ -75,7 +75,7 @@ impl Guard {
         let admitted = draft.admit().await;
         entry.permit = admitted.inspect_err(|_| diagnose_refusal(&entry, &self.request))?;
         let snapshot = entry.admission.snapshot.clone();
-        Ledger::add(Some(ledger), entry);
+        ledger.add(entry);
         let is_charge = |it: &Demand| it.charge.rule == rule && it.charge.source != Source::Exempt;
         let charge = tightest(self.ledger.find(&snapshot, is_charge), |demand| &demand.charge);
         Ok(charge.map(|demand| Decision::of(&snapshot, &demand.charge)))
@@ -90,7 +90,7 @@ impl Guard {
         let decision = entry.admission.decision();
         // A handler may check keys for as long as it runs, so the ledger gets only what it needs.
         if !entry.permit.is_empty() || decision.policy().has_refunds() {
-            Ledger::add(Some(ledger), entry);
+            ledger.add(entry);
         }
         admitted(decision)
     }

@@ -60,23 +60,26 @@ pub(super) enum Kind {
 }
 
 impl Entry {
-    /// An entry with no demands yet, for `layer` inside the `outer` one.
+    /// Finds the client and the key closure, for `layer` inside the `outer` one.
     #[inline(always)]
-    pub(super) fn begin(layer: &LayerConfig, outer: Option<&Ledger>, request: &mut Parts) -> Self {
-        let mut entry = Self::new(layer.limiter.snapshot(), Kind::Layer);
-        entry.key_fn.clone_from(&layer.key);
-        let has_client = outer.is_some_and(|outer| entry.inherit(layer, outer));
-        let Snapshot { set, backend, .. } = &*entry.admission.snapshot;
+    pub(super) fn begin(
+        &mut self,
+        layer: &LayerConfig,
+        outer: Option<&Ledger>,
+        request: &mut Parts,
+    ) {
+        self.key_fn.clone_from(&layer.key);
+        let has_client = outer.is_some_and(|outer| self.inherit(layer, outer));
+        let Snapshot { set, backend, .. } = &*self.admission.snapshot;
         if !has_client {
-            entry.client = set.proxies.find_client(layer.trusted_proxies.as_ref(), request);
+            self.client = set.proxies.find_client(layer.trusted_proxies.as_ref(), request);
         }
-        if let Some(client) = &entry.client {
+        if let Some(client) = &self.client {
             backend.diagnosis.note_request(client, &set.proxies.header, request);
-            if set.reads_client_ip || entry.key_fn.is_some() {
+            if set.reads_client_ip || self.key_fn.is_some() {
                 request.extensions.insert(ClientIp(client.address));
             }
         }
-        entry
     }
 
     #[inline(always)]
@@ -160,17 +163,20 @@ pub(super) fn own(entries: &[Entry], layer: usize) -> impl Iterator<Item = usize
 }
 
 impl Ledger {
-    /// Adds `entry` to the `outer` layer's ledger, or starts a ledger with it.
+    /// A ledger with one empty entry.
     #[inline(always)]
-    pub(super) fn add(outer: Option<Self>, entry: Entry) -> Self {
-        let Some(Self { entries, layer }) = outer else {
-            return Self { entries: Arc::new(Lock::new(SmallVec::from_buf([entry]))), layer: 0 };
-        };
-        let mut all = entries.lock();
-        all.push(Entry { parent: Some(layer), ..entry });
-        let layer = all.len() - 1;
-        drop(all);
-        Self { entries, layer }
+    pub(super) fn new(snapshot: Arc<Snapshot>) -> Self {
+        let entries = SmallVec::from_buf([Entry::new(snapshot, Kind::Layer)]);
+        Self { entries: Arc::new(Lock::new(entries)), layer: 0 }
+    }
+
+    /// Adds `entry` inside this layer, and gives the ledger as seen from there.
+    pub(super) fn add(self, entry: Entry) -> Self {
+        let mut entries = self.entries.lock();
+        entries.push(Entry { parent: Some(self.layer), ..entry });
+        let layer = entries.len() - 1;
+        drop(entries);
+        Self { layer, ..self }
     }
 
     /// Calls `visit` with the entries of this layer, of those around it and of their guards.

@@ -89,7 +89,8 @@ async fn respond(layer: &LayerConfig, listed: &[Arc<str>], mut request: Parts) -
         (status, headers, body.to_string()).into_response()
     };
     let outer = request.extensions.get::<Ledger>().cloned();
-    let mut entry = Entry::begin(layer, outer.as_ref(), &mut request);
+    let mut entry = Entry::new(layer.limiter.snapshot(), Kind::Answer);
+    entry.begin(layer, outer.as_ref(), &mut request);
     let mut query = form_urlencoded::parse(request.uri.query().unwrap_or_default().as_bytes());
     let Some((_, name)) = query.find(|(parameter, _)| parameter == "rule") else {
         return answer(StatusCode::BAD_REQUEST, json!({ "error": "Name a rule with ?rule=NAME" }));
@@ -106,8 +107,8 @@ async fn respond(layer: &LayerConfig, listed: &[Arc<str>], mut request: Parts) -
         Ok(decision) => decision,
         Err(error) => return error.into_response(),
     };
-    if outer.is_some() {
-        Ledger::add(outer, Entry::new(snapshot, Kind::Answer));
+    if let Some(outer) = outer {
+        outer.add(Entry::new(snapshot, Kind::Answer));
     }
     let mut response = answer(StatusCode::OK, json!(decision));
     response.extensions_mut().insert(decision);

@@ -148,14 +148,13 @@ impl Admission {
         self.into_decision(op, decided)
     }
 
-    #[inline(always)]
     pub(super) fn into_decision(
         self,
         op: Op,
         decided: Result<(), Failure>,
     ) -> Result<Decision, Error> {
         self.report(op, decided, Asker::default())?;
-        Ok(Decision { charge: Demand::tightest(&self.demands).charge, snapshot: self.snapshot })
+        Ok(self.decision())
     }
 
     /// Charges, and gives the permits that were taken. A refusal is the `Err`.

@@ -30,6 +30,7 @@ pub use hook::Refusal;
 use live::LiveRules;
 pub use permit::Permit;
 pub use query::Query;
+use query::{Check, check};
 pub use receipt::Receipt;
 pub(crate) use snapshot::Snapshot;
 use tidegate_core::{Op, Quota, ToKey};
@@ -134,7 +135,12 @@ impl Limiter {
     /// Those of a [`Query`], such as a cost above the capacity.
     #[inline]
     pub async fn check_n(&self, rule: &str, key: impl ToKey, cost: u32) -> Result<Decision, Error> {
-        query::check(&self.0.current, Op::Charge, rule, key, cost, &Claims::default()).await
+        let pending = match check(&self.0.current, Op::Charge, rule, key, cost, &Claims::default())?
+        {
+            Check::Decided(decision) => return Ok(decision),
+            Check::Pending(pending) => pending,
+        };
+        pending.await
     }
 
     /// Says whether 1 would pass. It charges and stores nothing.

@@ -1,9 +1,8 @@
 //! One direct call on a limiter.
 
-use std::{fmt, future::ready, time::Duration};
+use std::{fmt, time::Duration};
 
-use futures_util::future::Either;
-use tidegate_core::{Ask, Key, Op, Quota, ToKey};
+use tidegate_core::{Ask, BoxFuture, Key, Op, Quota, ToKey};
 
 use super::{
     admission::{Admission, Asker},
@@ -14,29 +13,40 @@ use super::{
     receipt::Receipt,
     waiting,
 };
-use crate::{active_rule::run_in_memory, charge::Charge, rules::Claims};
+use crate::{
+    active_rule::run_in_memory,
+    charge::{Charge, Demand},
+    rules::Claims,
+};
+
+/// A call's decision from memory, or the wait for a store's.
+pub(super) enum Check {
+    Decided(Decision),
+    Pending(BoxFuture<'static, Result<Decision, Error>>),
+}
 
 /// Charges or peeks at one rule. This is no `async fn`, which would keep the demand in its state.
 #[inline(always)]
-pub(super) fn check<K: ToKey>(
+pub(super) fn check(
     limiter: &Current,
     op: Op,
     rule: &str,
-    key: K,
+    key: impl ToKey,
     cost: u32,
     claims: &Claims<'_>,
-) -> impl Future<Output = Result<Decision, Error>> + use<K> {
+) -> Result<Check, Error> {
     let mut admission = Admission::new(limiter.load());
-    let added = admission.add(rule, key, cost, claims);
-    if let Err(error) =
-        added.and_then(|()| if op == Op::Charge { admission.refuse_permits() } else { Ok(()) })
-    {
-        return Either::Left(ready(Err(error)));
-    } else if !admission.is_local() {
-        return Either::Right(Box::pin(admission.check(op)));
+    admission.add(rule, key, cost, claims)?;
+    if op == Op::Charge {
+        admission.refuse_permits()?;
+    }
+    if !admission.is_local() {
+        return Ok(Check::Pending(Box::pin(admission.check(op))));
     }
     let decided = admission.decide_now(op);
-    Either::Left(ready(admission.into_decision(op, decided)))
+    admission.report(op, decided, Asker::default())?;
+    let charge = Demand::tightest(&admission.demands).charge;
+    Ok(Check::Decided(Decision { snapshot: admission.snapshot, charge }))
 }
 
 /// One call on a [`Limiter`](crate::Limiter), with its own cost, quota or longest wait.
@@ -204,7 +214,12 @@ impl<'a> Query<'a> {
     }
 
     async fn run(&self, op: Op) -> Result<Decision, Error> {
-        check(self.limiter, op, &self.rule, &self.key, self.cost, &self.claims()).await
+        let pending =
+            match check(self.limiter, op, &self.rule, &self.key, self.cost, &self.claims())? {
+                Check::Decided(decision) => return Ok(decision),
+                Check::Pending(pending) => pending,
+            };
+        pending.await
     }
 
     fn claims(&self) -> Claims<'_> {
