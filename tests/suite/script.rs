@@ -10,7 +10,7 @@ use std::{
 };
 
 use tidegate::{
-    Algorithm, Key, Quota, RedisStore,
+    Algorithm, Key, Period, Quota, RedisStore,
     store::{
         Ask, BoxFuture, Call, Item, Micros, Op, Reading, Readings, Record, Store, StoreError,
         conformance,
@@ -372,6 +372,35 @@ fn keys_that_share_a_run_are_written_as_if_each_were_alone() {
         }
     }
     assert!((500..4_000).contains(&refusals), "{refusals} refusals");
+}
+
+#[test]
+#[ignore = "needs redis-server: run tests/run.sh"]
+fn customers_with_different_billing_days_share_an_ask_and_keep_their_own_periods() {
+    let (redis, mut rng) = (Redis::start(), fastrand::Rng::with_seed(11));
+    let (mut connection, mut now) = (connection(&redis), START);
+    let monthly = Quota::calendar(5, Period::Month).unwrap();
+    let rate = Ask::new(Quota::fixed_window(3, "10d").unwrap(), 1);
+    let mut records = vec![[Record::default(), Record::default()]; 28];
+    for _ in 0..60 {
+        now += rng.u64(..100 * HOUR);
+        let (mut jobs, mut wanted) = (Vec::new(), Vec::new());
+        for _ in 0..20 {
+            let customer = rng.usize(..records.len());
+            let quota = monthly.anchor(&format!("2026-01-{:02}", customer + 1)).unwrap();
+            let (asks, from) = ([rate, Ask::new(quota, 1)], rng.usize(..2));
+            let op = if rng.u8(..10) == 0 { Op::Reset } else { Op::Charge };
+            wanted.push(Record::apply(op, &asks[from..], &mut records[customer][from..], now));
+            let key = Key::new(customer).digest();
+            let items = asks[from..].iter().map(|&ask| Item { rule: "api".into(), key, ask });
+            let call = Call::new(op, items, Some(now), PATIENT);
+            jobs.push(Job::new(&Prefix::default(), &call).unwrap());
+        }
+        let run = Run::new(jobs.iter().collect());
+        assert!(run.args.len() <= 6, "the program, two asks for each operation, and the edges");
+        let got = run.decode(&evaluate_at(&mut connection, "", &run, now)).unwrap();
+        assert_eq!(Vec::from_iter(got.into_iter().map(Result::unwrap)), wanted);
+    }
 }
 
 #[test]

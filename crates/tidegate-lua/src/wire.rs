@@ -15,6 +15,9 @@
 //!   `[limit | 1 | edges],[block_for shadow waited charged stamp[ now]]`. A bucket has the limit, a
 //!   window from first use the 1, and a calendar quota its [`Quota::period_edges`]. Those at the end
 //!   that say nothing are left out.
+//! - Where calendar quotas differ in their anchors or zones, the edges are each item's, so that
+//!   customers with different billing days can share an ask. One last argument then has 51 characters
+//!   for each item but the tests, and no argument is left out.
 //! - The reply is `seconds microseconds;verdicts;summaries;values`, starting with the server's time.
 //!   - Each item but the tests has a verdict: `y`, `n`, or `x` if its call met a value that is not
 //!     ours. Those left out at the end are `y`.
@@ -28,7 +31,7 @@
 
 use foldhash::{HashMap, HashMapExt};
 use tidegate_core::{
-    Ask, Counter, LogSummary, Micros, Op, Quota, Reading, Readings, Record, StoreError,
+    Ask, BillingDay, Counter, LogSummary, Micros, Op, Quota, Reading, Readings, Record, StoreError,
     StoreErrorKind, Usage,
 };
 use tidegate_memory::TimeSource;
@@ -39,6 +42,8 @@ use crate::{Job, Script};
 const LONGEST_WHOLE_LOG: u32 = 128;
 /// The length of each time in a stored log.
 const LOG_DIGITS: usize = 16;
+/// The room for one item's edges: three times, each with a space.
+const EDGES_LENGTH: usize = 51;
 
 /// The jobs of one script run, encoded.
 ///
@@ -104,6 +109,7 @@ impl<'a> Run<'a> {
         let (mut args, mut ask_places, mut done) = (vec![String::new()], HashMap::new(), 0);
         let (mut asks, mut steps) =
             (String::new(), String::with_capacity(7 * self.key_of_item.len()));
+        let shared_day = self.stand_in_billing_day();
         for &Job { op, now, items } in &self.jobs {
             let letter = match op {
                 Op::Charge => 'c',
@@ -118,8 +124,10 @@ impl<'a> Run<'a> {
             done = places.end;
             for pass in tests.into_iter().chain([letter]) {
                 for (item, (_, ask)) in places.clone().zip(items) {
+                    let quota = shared_day.map_or(ask.quota, |day| ask.quota.on_billing_day(&day));
+                    let ask = Ask { quota, ..*ask };
                     let ask_place = *ask_places.entry((op, ask, now)).or_insert_with(|| {
-                        args.push(encode_ask(*op, ask, *now, &mut asks));
+                        args.push(encode_ask(*op, &ask, *now, shared_day.is_none(), &mut asks));
                         args.len() - 1
                     });
                     let key = self.key_of_item[item];
@@ -136,8 +144,31 @@ impl<'a> Run<'a> {
         }
         args[0].extend([read_whole, ask_places.len()].into_iter().flat_map(index));
         args[0].extend([asks, steps]);
+        args.extend(shared_day.map(|_| self.edges_of_items()));
         while args.pop_if(|rest| rest == ",").is_some() {}
         args
+    }
+
+    /// The billing day that stands for all of the run's in its asks, if there are several.
+    fn stand_in_billing_day(&self) -> Option<BillingDay> {
+        let items = self.jobs.iter().flat_map(|job| &job.items);
+        let mut days = items.filter_map(|(_, ask)| ask.quota.billing_day());
+        days.next().filter(|first| days.any(|day| day != *first))
+    }
+
+    fn edges_of_items(&self) -> String {
+        let own_now = TimeSource::system().now();
+        let mut text = String::with_capacity(EDGES_LENGTH * self.key_of_item.len());
+        for Job { now, items, .. } in &self.jobs {
+            for (_, ask) in items {
+                let end = text.len() + EDGES_LENGTH;
+                for edge in ask.quota.period_edges(now.unwrap_or(own_now)).into_iter().flatten() {
+                    text.extend([itoa::Buffer::new().format(edge), " "]);
+                }
+                text.extend(std::iter::repeat_n(' ', end - text.len()));
+            }
+        }
+        text
     }
 
     /// The result of each job, in order, from the script's reply.
@@ -264,13 +295,19 @@ fn digits<const COUNT: usize>(number: u64) -> [char; COUNT] {
 }
 
 /// Adds the ask's digits to `text`, and returns its further argument.
-fn encode_ask(op: Op, ask: &Ask, now: Option<Micros>, text: &mut String) -> String {
+fn encode_ask(
+    op: Op,
+    ask: &Ask,
+    now: Option<Micros>,
+    has_edges: bool,
+    text: &mut String,
+) -> String {
     let Ask { quota, cost, shadow, block_for, waited } = *ask;
     let span = quota.lease_micros().unwrap_or(quota.window_micros());
     let limit = quota.algorithm().is_bucket().then(|| quota.limit().into());
     let first_use = quota.is_from_first_use().then_some(1);
     let around = || now.unwrap_or_else(|| TimeSource::system().now());
-    let edges = quota.period().and_then(|_| quota.period_edges(around())).into_iter().flatten();
+    let edges = quota.period().filter(|_| has_edges).and_then(|_| quota.period_edges(around()));
     let rare = match op {
         Op::Settle { charged, stamp } => [block_for, shadow.into(), 0, charged.into(), stamp],
         _ => [block_for, shadow.into(), waited, 0, 0],
@@ -280,7 +317,8 @@ fn encode_ask(op: Op, ask: &Ask, now: Option<Micros>, text: &mut String) -> Stri
     text.push(quota.algorithm().initial());
     text.extend([quota.max_cost(), cost].into_iter().flat_map(|it| digits::<6>(it.into())));
     text.extend(digits::<8>(span));
-    [decimal(limit.or(first_use).into_iter().chain(edges)), decimal(rare)].join(",")
+    [decimal(limit.or(first_use).into_iter().chain(edges.into_iter().flatten())), decimal(rare)]
+        .join(",")
 }
 
 fn decimal(numbers: impl Iterator<Item = u64>) -> String {

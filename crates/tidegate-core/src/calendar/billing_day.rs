@@ -35,6 +35,14 @@ impl BillingDay {
 }
 
 impl Quota {
+    /// A calendar quota's own anchor and zone.
+    #[doc(hidden)]
+    #[inline]
+    pub fn billing_day(&self) -> Option<BillingDay> {
+        let day = BillingDay { anchor: Some(self.span), zone: Some(self.span_extra) };
+        (self.algorithm == Algorithm::Calendar).then_some(day)
+    }
+
     /// A calendar quota with what `day` names in place of its own. Any other quota is unchanged.
     #[doc(hidden)]
     #[inline]

@@ -72,10 +72,11 @@ pub(super) fn edges(schedule: Schedule, now: Micros) -> Edges {
     };
     let now = now.min(1 << 53).cast_signed();
     let mut periods = (now - schedule.anchor.cast_signed()).div_euclid(mean_length.cast_signed());
-    while edge(periods) > now {
-        periods -= 1;
-    }
     let mut start = edge(periods);
+    while start > now {
+        periods -= 1;
+        start = edge(periods);
+    }
     let mut later = (periods + 1..).map(edge);
     let end = later.by_ref().find(|&edge| {
         start = if edge <= now { edge } else { start };

@@ -52,10 +52,8 @@ for index = 1, ask_count do
   local FIXED, SLIDING, CALENDAR = 102, 115, 99 -- f, s, c
   if algorithm == SLIDING or algorithm == FIXED or algorithm == CALENDAR then
     ask.step, ask.carry_over = window_step, algorithm == SLIDING and ask.window or 0
-    if algorithm == CALENDAR then -- This server's clock picks the period: it ends at the first edge to come.
-      for edge in string.gmatch(particular, '%d+') do
-        ask.period_end = ask.period_end or (ask.now < edge + 0 and edge + 0)
-      end
+    if algorithm == CALENDAR then
+      ask.period_end, ask.has_edges_by_item = first_edge_after(particular, ask.now), particular == ''
     elseif particular ~= '' then -- From first use.
       ask.period_end = ask.now + ask.window
     end

@@ -134,6 +134,15 @@ for position = position, #program, 7 do
       end
     end
 
+    --#if windows
+    -- Only a key whose period may start now needs its own edges, which no other key shares.
+    if ask.has_edges_by_item and spent_at and (spent_at <= now or first == 0) then
+      local EDGES_LENGTH = 51
+      local edges = string.sub(asks[ask_count + 2], answered * EDGES_LENGTH + 1, (answered + 1) * EDGES_LENGTH)
+      ask.period_end, rewrites = first_edge_after(edges, now), false
+    end
+    --#end
+
     -- Run the item.
     local ok, new_spent_at, new_first, new_second = true, nil, nil, nil
     if op == RESET then

@@ -35,4 +35,11 @@ local function window_step(ask, cost, now, commit, spent_at, current, previous)
   if not (commit and (fits or commit == 'always')) then return fits end
   return fits, ends + carry_over, current < MAX_COUNT and current or MAX_COUNT, previous
 end
+
+-- This server's clock picks a calendar quota's period: it ends at the first of `edges` to come.
+local function first_edge_after(edges, now)
+  for edge in string.gmatch(edges, '%d+') do
+    if now < edge + 0 then return edge + 0 end
+  end
+end
 --#end
