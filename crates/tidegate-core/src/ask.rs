@@ -19,7 +19,8 @@ pub enum Op {
         /// The charge's [`Reading::stamp`](crate::Reading::stamp).
         stamp: Micros,
     },
-    /// Forgets the key and its penalty.
+    /// Forgets the key's use and its penalty. A fixed window or a calendar period keeps a mark until
+    /// its end, by which it ignores the refunds of earlier charges.
     Reset,
     /// Takes up to the item's cost off what is in use now, and leaves a penalty as it is. A sliding
     /// log loses its newest entries. Permits for requests in flight are left to their holders.

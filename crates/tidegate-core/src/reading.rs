@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use crate::{Algorithm, Counter, LogSummary, Micros, Outcome, Quota};
+use crate::{Algorithm, Counter, LogSummary, Micros, Outcome, Quota, algorithm::window};
 
 /// One [`Reading`] for each item of a call, in order.
 pub type Readings = SmallVec<[Reading; 1]>;
@@ -91,7 +91,7 @@ impl Reading {
         match (self.usage, quota.algorithm) {
             (Usage::Log(log), _) => log.empty_at,
             (_, Algorithm::TokenBucket | Algorithm::Gcra) => self.now,
-            (Usage::Counter(counter), _) => counter.spent_at,
+            (Usage::Counter(counter), _) => window::stamp(counter, quota),
         }
     }
 

@@ -67,7 +67,7 @@ impl Record {
                 self.credit(&ask.quota, ask.cost, now);
                 true
             }
-            Op::Reset => std::mem::take(self).spent_at() > now,
+            Op::Reset => self.reset(&ask.quota, now),
         };
         let usage = match ask.quota.algorithm.keeps_log() {
             true => Usage::Log(self.log.summary(&ask.quota, ask.cost, now)),
@@ -130,6 +130,16 @@ impl Record {
         match ask.quota.algorithm {
             Algorithm::SlidingLog => self.log.refund(amount, stamp, now),
             _ => self.counter = self.counter.refund(&ask.quota, amount, charged, stamp, now),
+        }
+    }
+
+    /// Says whether there was live state.
+    fn reset(&mut self, quota: &Quota, now: Micros) -> bool {
+        let old = std::mem::replace(self, Self::of_counter(self.counter.reset(quota, now), 0));
+        if old.counter.is_reset_mark(quota) {
+            old.blocked_until > now
+        } else {
+            old.spent_at() > now
         }
     }
 

@@ -91,7 +91,9 @@ impl<K: Hash + Eq> KeyedLimiter<K> {
         K: Borrow<Q>,
     {
         let id = self.keys.table.id_of(key);
-        let found = self.keys.read(Op::Reset, id).ok;
+        let Reading { ok: found, now, .. } = self.keys.read(Op::Reset, id);
+        // Nothing is ever refunded here, so the mark that a reset leaves need not hold a place.
+        self.keys.table.remove_unused(id, now);
         self.keys.waiters.nudge(id);
         found
     }

@@ -163,3 +163,10 @@ fn a_blocking_wait_ends_when_the_clock_reaches_its_turn() {
         assert_eq!(waiter.join().unwrap().reset(), SystemTime::UNIX_EPOCH + Duration::from_secs(2));
     });
 }
+
+#[test]
+fn a_reset_frees_a_fixed_windows_place_in_the_table() {
+    let limiter = KeyedLimiter::<u8>::new(Quota::fixed_window(1, "366d").unwrap());
+    assert!(limiter.check(&7).unwrap().is_allowed());
+    assert_eq!((limiter.reset(&7), limiter.key_count()), (true, 0));
+}

@@ -3,7 +3,7 @@
 mod bucket;
 mod kind;
 mod log;
-mod window;
+pub(crate) mod window;
 
 use std::num::NonZeroU64;
 
@@ -20,7 +20,7 @@ use crate::{Micros, Quota};
 ///
 /// | Algorithm | `spent_at` | `first` | `second` |
 /// |---|---|---|---|
-/// | fixed window, calendar | the window's end | its count | 0 |
+/// | fixed window, calendar | the window's end | its count | how often it was reset |
 /// | in flight | later than any clock reads | the permits held | 0 |
 /// | sliding window | the next window's end | this window's count | the previous one's |
 /// | token bucket, GCRA | when the level is 0, rounded up | that rounding, in 1/`second` µs | the limit at the last charge |
@@ -30,7 +30,7 @@ pub struct Counter {
     pub spent_at: Micros,
     /// A window's count, or a bucket's rounding.
     pub first: u32,
-    /// The previous window's count, or a bucket's rate.
+    /// The previous window's count, a fixed window's resets, or a bucket's rate.
     pub second: u32,
 }
 

@@ -1,8 +1,15 @@
 //! Fixed and sliding windows. A fixed window is a sliding one that forgets the previous count.
 //! Calendar periods, and permits in memory, are fixed windows with other ends.
+//!
+//! In place of the previous count, a fixed window counts its resets. They are part of a charge's
+//! stamp, so that a charge from before a reset is not refunded out of later ones.
 
 use super::{Counter, div_ceil, div_floor, divisor};
 use crate::{Algorithm, Micros, Quota, WHILE_HELD};
+
+/// The count of resets goes back to 1 after this. It is less than the shortest window in
+/// microseconds, so no stamp is also the next window's.
+const MOST_RESETS: u32 = 999;
 
 /// A window counter as seen at `now`.
 pub(super) struct Window<'a> {
@@ -11,12 +18,18 @@ pub(super) struct Window<'a> {
     end: Micros,
     current: u32,
     previous: u32,
+    resets: u32,
 }
 
 /// How long a window's count still matters after the window's end.
 #[inline(always)]
 fn carry_over(quota: &Quota) -> Micros {
     if quota.algorithm == Algorithm::SlidingWindow { quota.window.get() } else { 0 }
+}
+
+#[inline]
+fn resets(counter: Counter, quota: &Quota) -> u32 {
+    if quota.algorithm == Algorithm::SlidingWindow { 0 } else { counter.second }
 }
 
 /// The end of the window that holds `now`.
@@ -43,14 +56,19 @@ impl<'a> Window<'a> {
     pub(super) fn at(counter: Counter, quota: &'a Quota, now: Micros) -> Self {
         let Counter { spent_at, first: stored_count, second: stored_previous } = counter;
         let stored_end = spent_at.saturating_sub(carry_over(quota));
-        let (end, current, previous) = if now < stored_end {
-            (stored_end, stored_count, stored_previous)
+        let (end, current, previous, resets) = if now < stored_end {
+            match resets(counter, quota) {
+                0 => (stored_end, stored_count, stored_previous, 0),
+                // A key that was reset starts as a new one does, perhaps under a new anchor.
+                resets if stored_count == 0 => (window_end(quota, now), 0, 0, resets),
+                resets => (stored_end, stored_count, 0, resets),
+            }
         } else if now < spent_at {
-            (spent_at, 0, stored_count)
+            (spent_at, 0, stored_count, 0)
         } else {
-            (window_end(quota, now), 0, 0)
+            (window_end(quota, now), 0, 0, 0)
         };
-        Self { quota, now, end, current, previous }
+        Self { quota, now, end, current, previous, resets }
     }
 
     #[inline]
@@ -98,7 +116,8 @@ impl<'a> Window<'a> {
                 false => self.end + carry_over(self.quota),
             },
             first: self.current.saturating_add(cost),
-            second: self.previous,
+            // At most one of the two is not 0.
+            second: self.previous | self.resets,
         }
     }
 
@@ -148,11 +167,38 @@ impl<'a> Window<'a> {
     }
 }
 
-/// Takes `amount` off the window that was charged, whose `spent_at` is the stamp.
-pub(super) fn refund(mut counter: Counter, quota: &Quota, amount: u32, stamp: Micros) -> Counter {
-    if counter.spent_at == stamp {
+/// What names the counter's window, in the time between two resets.
+#[inline]
+pub(crate) fn stamp(counter: Counter, quota: &Quota) -> Micros {
+    counter.spent_at + u64::from(resets(counter, quota))
+}
+
+fn counts_resets(quota: &Quota) -> bool {
+    matches!(quota.algorithm, Algorithm::FixedWindow | Algorithm::Calendar)
+}
+
+impl Counter {
+    /// What a reset leaves of the counter.
+    pub(crate) fn reset(self, quota: &Quota, now: Micros) -> Self {
+        match counts_resets(quota) && self.spent_at > now {
+            true => Self { first: 0, second: self.second % MOST_RESETS + 1, ..self },
+            false => Self::default(),
+        }
+    }
+
+    /// Whether it holds no more than a reset leaves, and so decides as an absent key does.
+    #[doc(hidden)]
+    pub fn is_reset_mark(self, quota: &Quota) -> bool {
+        counts_resets(quota) && self.first == 0 && self.second > 0
+    }
+}
+
+/// Takes `amount` off the window that was charged, which `charged` is the [`stamp`] of.
+pub(super) fn refund(mut counter: Counter, quota: &Quota, amount: u32, charged: Micros) -> Counter {
+    let is_sliding = quota.algorithm == Algorithm::SlidingWindow;
+    if stamp(counter, quota) == charged {
         counter.first = counter.first.saturating_sub(amount);
-    } else if counter.spent_at == stamp.saturating_add(carry_over(quota)) {
+    } else if is_sliding && counter.spent_at == charged.saturating_add(carry_over(quota)) {
         counter.second = counter.second.saturating_sub(amount);
     }
     counter
@@ -162,10 +208,12 @@ pub(super) fn refund(mut counter: Counter, quota: &Quota, amount: u32, stamp: Mi
 pub(super) fn credit(counter: Counter, quota: &Quota, amount: u32, now: Micros) -> Counter {
     let window = Window::at(counter, quota, now);
     let previous = window.previous_lighter_by(amount.saturating_sub(window.current));
+    let first = counter.first.saturating_sub(amount);
     match quota.algorithm {
         Algorithm::SlidingWindow if window.end == counter.spent_at => {
             Counter { first: previous, ..counter }
         }
-        _ => Counter { first: counter.first.saturating_sub(amount), second: previous, ..counter },
+        Algorithm::SlidingWindow => Counter { first, second: previous, ..counter },
+        _ => Counter { first, ..counter },
     }
 }

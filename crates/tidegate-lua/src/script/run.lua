@@ -146,10 +146,16 @@ for position = position, #program, 7 do
     -- Run the item.
     local ok, new_spent_at, new_first, new_second = true, nil, nil, nil
     if op == RESET then
-      ok = spent_at and (spent_at > now or blocked_until > now)
-      call('DEL', keys[key])
-      spent_at, first, second, blocked_until, changed_by, expires_at = 0, 0, 0, 0, false, false
-      if is_log then first = select(4, read_log(keys[key])) end
+      if ask.carry_over == 0 and spent_at and spent_at > now then -- A mark stays, as in `Counter::reset`.
+        local MOST_RESETS = 999
+        ok = first > 0 or second == 0 or blocked_until > now
+        first, second, blocked_until, changed_by = 0, second % MOST_RESETS + 1, 0, ask
+      else
+        ok = spent_at and (spent_at > now or blocked_until > now)
+        call('DEL', keys[key])
+        spent_at, first, second, blocked_until, changed_by, expires_at = 0, 0, 0, 0, false, false
+        if is_log then first = select(4, read_log(keys[key])) end
+      end
     elseif met_foreign or not spent_at then
       met_foreign, ok = true, false
     --#if credits

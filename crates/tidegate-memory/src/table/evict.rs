@@ -29,7 +29,7 @@ impl Table {
         kinds.position(|kind| is_same(kind.get_or_init(|| *quota))).map_or(0, |index| index + 1)
     }
 
-    fn quota_of(&self, slot: &Slot) -> &Quota {
+    pub(super) fn quota_of(&self, slot: &Slot) -> &Quota {
         let other = || self.other_kinds.get()?[slot.kind().checked_sub(1)?].get();
         other().unwrap_or(&self.quota)
     }

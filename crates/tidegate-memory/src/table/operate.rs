@@ -134,7 +134,7 @@ impl Entry<'_> {
         let was_blocked_until = record.blocked_until();
         let reading = record.apply_one(op, ask, admitted, now);
 
-        if op == Op::Reset || (position.is_none() && record.spent_at() == 0) {
+        if record.spent_at() == 0 && (op == Op::Reset || position.is_none()) {
             let removed = position.map(|position| shard.remove(position));
             table.recount(-isize::from(removed.is_some()), held + step.claimed, 0);
             return reading;
@@ -152,6 +152,7 @@ impl Entry<'_> {
         let waits_until = match op {
             Op::Charge if !reading.ok => now + reading.outcome(&ask.quota, ask.cost).wait_micros(),
             Op::Charge if admitted && ask.cost > 0 => 0,
+            Op::Reset => 0,
             _ => old.waits_until(),
         };
         if waits_until > 0 {

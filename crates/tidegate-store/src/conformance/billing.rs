@@ -1,7 +1,7 @@
 //! What a quota that is billed by needs of a store: debts, credits and exact refunds.
 
 use futures_util::future::try_join_all;
-use tidegate_core::{Algorithm, Ask, Micros, Op, Quota, Reading};
+use tidegate_core::{Algorithm, Ask, Micros, Op, Period, Quota, Reading};
 
 use super::{Failure, SECOND, START, Subject, expect};
 use crate::Item;
@@ -24,6 +24,12 @@ pub(super) async fn run(subject: &Subject<'_>) -> Result<(), Failure> {
     a_credit_lowers_a_sliding_windows_weighted_use(subject).await?;
     a_credit_takes_a_logs_newest_entries(subject).await?;
     a_credit_frees_no_permit(subject).await?;
+    let fixed = Quota::fixed_window(1_000, "1m")?;
+    let quotas = [fixed, fixed.from_first_use()?, Quota::sliding_log(1_000, "1m")?];
+    for quota in quotas.into_iter().chain(Quota::calendar(1_000, Period::Month)) {
+        a_charge_from_before_a_reset_is_not_refunded(subject, quota).await?;
+    }
+    a_reset_ends_a_window_from_first_use(subject, fixed.from_first_use()?).await?;
     a_cost_of_0_is_refused_in_debt(subject, Quota::in_flight(10)?.for_shared_store()).await
 }
 
@@ -170,4 +176,43 @@ async fn a_credit_frees_no_permit(subject: &Subject<'_>) -> Result<(), Failure> 
     account.call(Op::Charge, 2, START).await?;
     account.call(Op::Credit, 2, START).await?;
     expect(account.remaining(START).await?, 1, || "free permits after a credit".into())
+}
+
+async fn a_charge_from_before_a_reset_is_not_refunded(
+    subject: &Subject<'_>,
+    quota: Quota,
+) -> Result<(), Failure> {
+    let account = Account::new(subject, quota);
+    let what = |when: &'static str| move || format!("{when} under {quota:?}");
+    let reserve = async |charged: u32, at: Micros| {
+        let stamp = account.call(Op::Charge, charged, at).await?.stamp(&quota);
+        Ok::<_, Failure>(Op::Settle { charged, stamp })
+    };
+    let mut earlier = Vec::new();
+    for at in [START, START + SECOND] {
+        earlier.push(reserve(900, at).await?);
+        for want in [true, false] {
+            expect(account.call(Op::Reset, 0, at).await?.ok, want, what("state for a reset"))?;
+        }
+    }
+    let now = START + 2 * SECOND;
+    let (later, _) = (reserve(800, now).await?, reserve(200, now).await?);
+    for settle in earlier {
+        let used = account.call(settle, 100, now).await?.used(&quota);
+        expect(used, 1_000, what("use after settling a charge from before a reset"))?;
+    }
+    let used = account.call(later, 100, now).await?.used(&quota);
+    expect(used, 300, what("use after settling a charge from after a reset"))
+}
+
+async fn a_reset_ends_a_window_from_first_use(
+    subject: &Subject<'_>,
+    quota: Quota,
+) -> Result<(), Failure> {
+    let account = Account::new(subject, quota);
+    account.call(Op::Charge, 1, START).await?;
+    account.call(Op::Reset, 0, START + 10 * SECOND).await?;
+    account.call(Op::Charge, 1, START + 20 * SECOND).await?;
+    let ends = account.call(Op::Peek, 1, START + 70 * SECOND).await?.outcome(&quota, 1);
+    expect(ends.reset_micros(), START + 80 * SECOND, || "the window after a reset".into())
 }

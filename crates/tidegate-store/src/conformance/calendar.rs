@@ -31,6 +31,7 @@ pub(super) async fn run(subject: &Subject<'_>) -> Result<(), Failure> {
     }
     clocks_that_differ_admit_the_limit_in_each_period(subject, monthly).await?;
     a_new_anchor_hands_out_no_fresh_quota(subject, monthly).await?;
+    a_reset_and_a_new_anchor_restart_the_cycle(subject, monthly).await?;
     the_stores_own_clock_picks_the_period(subject, monthly.time_zone("Asia/Kolkata")?).await
 }
 
@@ -82,6 +83,22 @@ async fn a_new_anchor_hands_out_no_fresh_quota(
         subject.passes(&moved, 6, FEBRUARY + 37 * DAY).await?,
     ];
     expect(passed, [4, 1, 5, 5], || "passes as the anchor moves from the 1st to the 10th".into())
+}
+
+async fn a_reset_and_a_new_anchor_restart_the_cycle(
+    subject: &Subject<'_>,
+    monthly: Quota,
+) -> Result<(), Failure> {
+    let first = [subject.fresh_item(Ask::new(monthly, 1))];
+    let moved = [Item { ask: Ask::new(monthly.anchor("2027-02-10")?, 1), ..first[0].clone() }];
+    subject.passes(&first, 4, FEBRUARY).await?;
+    subject.call(Op::Reset, &first, Some(FEBRUARY + 9 * DAY)).await?;
+    let passed = [
+        subject.passes(&moved, 6, FEBRUARY + 9 * DAY).await?,
+        subject.passes(&moved, 6, FEBRUARY + 28 * DAY).await?,
+        subject.passes(&moved, 6, FEBRUARY + 37 * DAY).await?,
+    ];
+    expect(passed, [5, 0, 5], || "passes after a reset and a new anchor on the 10th".into())
 }
 
 async fn the_stores_own_clock_picks_the_period(
