@@ -214,6 +214,21 @@ fn only_a_fixed_window_runs_from_first_use_and_it_does_so_under_any_limit() {
     assert_eq!(quota(3).unwrap().with_limit(5), quota(5));
 }
 
+#[test]
+fn a_setting_in_another_limiters_words_gets_the_line_to_write() {
+    for (algorithm, fields, field, line) in [
+        ("token-bucket", "window = '1s'\nburst = 20", "burst", "`capacity = 20`"),
+        ("gcra", "window = '1s'\ncapacity = 20", "capacity", "`burst = 19`"),
+        ("gcra", "window = '100us'", "window", r#"`limit = 20` and `window = "1ms"`"#),
+        ("gcra", "window = '333us'", "window", r#"`limit = 2000` and `window = "333ms"`"#),
+        ("gcra", "period = '5ms'", "period", r#"`window = "5ms"`"#),
+    ] {
+        assert_bad_field(&format!("limit = 2\nalgorithm = '{algorithm}'\n{fields}"), field, line);
+    }
+    let error = Quota::gcra(u32::MAX, "1ns").unwrap_err().to_string();
+    assert!(error.ends_with("is not from 1 ms to 366 days"), "no limit gives that rate: {error}");
+}
+
 async fn peeks_spend_nothing(site: Site) {
     let limiter = site.limiter(api(Rule::new(5, "1m")));
     assert_eq!(passes(&limiter, 2).await, 2);

@@ -9,7 +9,7 @@ use std::{
 use crate::{
     Algorithm, CheckError, ConfigError, IntoDuration, Micros,
     algorithm::{MAX_DRAIN, MAX_LOG_LEN},
-    parse_window,
+    time::parse_rate,
 };
 
 /// Above this limit the default algorithm weighs two counters instead of logging each hit.
@@ -171,7 +171,7 @@ impl Quota {
             );
             return Err(ConfigError::new("limit", reason));
         }
-        let window = NonZeroU64::new(parse_window("window", window)?).unwrap_or(NonZeroU64::MIN);
+        let window = NonZeroU64::new(parse_rate(limit.get(), window)?).unwrap_or(NonZeroU64::MIN);
         let capacity = if algorithm == Algorithm::Gcra { 1 } else { limit.get() };
         let divisor = NonZeroU64::from(limit);
         let (span, span_extra) = (window.get() / divisor, (window.get() % divisor) as u32);
@@ -251,7 +251,14 @@ impl Quota {
 
     fn resized(self, field: &str, owner: Algorithm, capacity: u64) -> Result<Self, ConfigError> {
         if self.algorithm != owner {
-            let reason = format!("only {owner} has one, and the algorithm is {}", self.algorithm);
+            let instead = match self.algorithm {
+                // Elsewhere a bucket's "burst" is its size.
+                Algorithm::TokenBucket => format!("; write `capacity = {}`", (capacity - 1).max(1)),
+                Algorithm::Gcra => format!("; write `burst = {}`", capacity.saturating_sub(1)),
+                _ => String::new(),
+            };
+            let algorithm = self.algorithm;
+            let reason = format!("only {owner} has one, and the algorithm is {algorithm}{instead}");
             return Err(ConfigError::new(field, reason));
         }
         let Ok(capacity @ 1..) = u32::try_from(capacity) else {

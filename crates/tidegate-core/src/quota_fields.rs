@@ -6,7 +6,7 @@ use serde::{Deserialize, Deserializer, de::Error};
 
 use crate::{
     Algorithm, ConfigError, IntoDuration, Period, Quota,
-    value::{Fields, deserialize_table, flag, local_time, number, one_of, span, text},
+    value::{Fields, Read, deserialize_table, flag, local_time, number, one_of, span, text},
 };
 
 /// The fields that were written, not yet checked. A span that did not parse holds the reason.
@@ -49,7 +49,6 @@ impl QuotaFields {
     /// A value has the wrong type.
     pub fn take_from(fields: &mut Fields) -> Result<Self, ConfigError> {
         let algorithms = Algorithm::ALL.map(|algorithm| (algorithm.name(), algorithm));
-        let periods = Period::ALL.map(|period| (period.name(), period));
         Ok(Self {
             limit: fields.take("limit", number)?,
             window: fields.take("window", span)?.map(IntoDuration::into_duration),
@@ -57,7 +56,7 @@ impl QuotaFields {
             capacity: fields.take("capacity", number)?,
             burst: fields.take("burst", number)?,
             from_first_use: fields.take("from_first_use", flag)?,
-            period: fields.take("period", one_of(&periods))?,
+            period: fields.take("period", period)?,
             time_zone: fields.take("time_zone", text)?,
             anchor: fields.take("anchor", local_time)?,
             in_flight: fields.take("in_flight", number)?,
@@ -115,6 +114,16 @@ impl QuotaFields {
             None => Ok(()),
         }
     }
+}
+
+/// Other limiters call the time between two requests a period.
+fn period(value: toml::Value) -> Read<Period> {
+    if let Some(span) = value.as_str().filter(|text| text.into_duration().is_ok()) {
+        return Err(format!(
+            "{span:?} is a span, and not a day, week, month or year; write `window = {span:?}`"
+        ));
+    }
+    one_of(&Period::ALL.map(|period| (period.name(), period)))(value)
 }
 
 /// Reads the fields that a rule has for its quota, such as `{ limit = 100, window = "1m" }`.

@@ -93,9 +93,27 @@ pub fn parse_window(field: &'static str, span: impl IntoDuration) -> Result<Micr
     if (1_000..=366 * DAY).contains(&rounded) {
         return Ok(rounded);
     }
-    let advice = match (field, rounded) {
-        ("window", 1..1_000) => r#"; raise the limit instead: one each 100µs is 10000 in "1s""#,
-        _ => "",
-    };
-    Err(ConfigError::new(field, format!("{span:?} is not from 1 ms to 366 days{advice}")))
+    Err(ConfigError::new(field, format!("{span:?} is not from 1 ms to 366 days")))
+}
+
+/// Reads the window of `limit`. For one that is too short, the error gives the same rate in whole
+/// milliseconds.
+pub(crate) fn parse_rate(limit: u32, window: impl IntoDuration) -> Result<Micros, ConfigError> {
+    const MILLISECOND: u128 = 1_000_000;
+    let span = window.into_duration().map_err(|reason| ConfigError::new("window", reason))?;
+    parse_window("window", span).map_err(|error| {
+        let nanos = span.as_nanos();
+        let mut factors = (1..=6).map(|zeros| 10_u32.pow(zeros));
+        let factor = factors.find(|&factor| nanos * u128::from(factor) % MILLISECOND == 0);
+        let same_rate = factor
+            .filter(|_| (1..MILLISECOND).contains(&nanos))
+            .and_then(|factor| Some((limit.checked_mul(factor)?, (span * factor).as_millis())));
+        same_rate.map_or(error, |(limit, millis)| {
+            let lines = format!(r#"`limit = {limit}` and `window = "{millis}ms"`"#);
+            ConfigError::new(
+                "window",
+                format!("{span:?} is under 1 ms; for that rate write {lines}"),
+            )
+        })
+    })
 }
