@@ -1,5 +1,8 @@
 //! Who is being limited.
 
+mod bytes;
+mod parts;
+
 use std::{
     borrow::Cow,
     fmt,
@@ -8,9 +11,10 @@ use std::{
     sync::Arc,
 };
 
+use bytes::KeyBytes;
+pub use parts::KeyPart;
 use sha2::{Digest as _, Sha256};
-
-use crate::key_bytes::KeyBytes;
+use smallvec::SmallVec;
 
 // Stored keys are digests of this encoding, so it cannot change without a migration.
 const TEXT: u8 = b't';
@@ -57,6 +61,29 @@ impl Key {
         let mut key = Self::default();
         value.append_to(&mut key);
         key
+    }
+
+    /// The key of the text that `value` displays as, such as a `Uuid`'s. It equals the key of that
+    /// text, in an override too, and takes no allocation for up to 50 bytes.
+    ///
+    /// ```
+    /// # use tidegate_core::Key;
+    /// assert_eq!(Key::display(format_args!("{:04x}", 255)), Key::new("00ff"));
+    /// ```
+    pub fn display(value: impl fmt::Display) -> Self {
+        struct Text(SmallVec<[u8; 64]>);
+
+        impl fmt::Write for Text {
+            fn write_str(&mut self, piece: &str) -> fmt::Result {
+                self.0.extend_from_slice(piece.as_bytes());
+                Ok(())
+            }
+        }
+
+        let mut text = Text(SmallVec::new());
+        // Only `value` itself can fail, and then it has no more to say.
+        let _ = fmt::write(&mut text, format_args!("{value}"));
+        Self::new(&text.0[..])
     }
 
     /// The encoding, in which no two different keys are equal.
@@ -112,32 +139,6 @@ impl Key {
         }
     }
 
-    /// How many of the key's parts are addresses.
-    #[doc(hidden)]
-    pub fn address_count(&self) -> usize {
-        self.parts().filter(|&(_, tag)| tag != TEXT).count()
-    }
-
-    fn first_whole_address(&self) -> Option<usize> {
-        self.parts().find(|&(_, tag)| tag == IPV6_WHOLE).map(|(at, _)| at)
-    }
-
-    /// Where each part starts, and its tag.
-    fn parts(&self) -> impl Iterator<Item = (usize, u8)> {
-        let mut next = 0;
-        std::iter::from_fn(move || {
-            let (at, (&tag, rest)) = (next, self.bytes.get(next..)?.split_first()?);
-            next += 1 + match tag {
-                TEXT => 4 + u32::from_le_bytes(*rest.first_chunk()?) as usize,
-                IPV4 => 4,
-                IPV6_56 => 7,
-                IPV6_PREFIX => 17,
-                _ => 16,
-            };
-            Some((at, tag))
-        })
-    }
-
     fn grouped_by_default(&self) -> Cow<'_, Self> {
         let mut key = Cow::Borrowed(self);
         if self.is_ungrouped {
@@ -191,7 +192,7 @@ impl fmt::Debug for Digest {
 }
 
 /// A value that names a client: text, a `HeaderValue`, an integer, an IP address, a tuple of them,
-/// or `()` for a global rule.
+/// or `()` for a global rule. For any other value that is `Display`, use [`Key::display`].
 ///
 /// `7` and `"7"` are one key. Text never equals an address. An IPv4-mapped or NAT64 address is its
 /// IPv4 address, and IPv6 addresses are grouped by the rule's prefix, which is /56 by default.
@@ -208,7 +209,8 @@ impl fmt::Debug for Digest {
 /// assert_eq!(Key::new(UserId(7)), Key::new("7"));
 /// ```
 #[diagnostic::on_unimplemented(
-    note = "a key is text, a `HeaderValue`, an integer, an `IpAddr`, a tuple of them, or `()` for a global rule"
+    note = "a key is text, a `HeaderValue`, an integer, an `IpAddr`, a tuple of them, or `()` for a global rule",
+    note = "for a value that is `Display`, such as a `Uuid`, write `Key::display(&value)`"
 )]
 pub trait ToKey {
     /// Adds this value's parts to `key`.
