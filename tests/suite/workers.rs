@@ -203,6 +203,10 @@ async fn an_object_with_too_much_to_do_is_overloaded_and_not_down() {
         ("Your account is doing too many concurrent storage operations.", json!(["Overloaded"])),
         ("hang", json!(["Timeout"])),
         ("Network connection lost.", json!(["Unavailable"])),
+        ("200", json!(["Unavailable"])),
+        ("500", json!(["Unavailable"])),
+        ("400", json!(["Unavailable, not run"])),
+        ("409", json!(["Key, not run"])),
     ];
     for (trouble, kinds) in troubles {
         let objects = [("LIMITS", "TroubledObject")];

@@ -20,7 +20,7 @@ export const RateLimitObject = new Proxy(Uncounted, {
   },
 });
 
-// An object in the trouble that the variable TROUBLE names: "queue", "hang", or an error's message.
+// An object in the trouble that the variable TROUBLE names: "queue", "hang", a status, or an error's message.
 export class TroubledObject {
   constructor(state, env) {
     this.object = new Uncounted(state, env);
@@ -31,6 +31,7 @@ export class TroubledObject {
   async fetch(request) {
     if (this.trouble === "queue") await (this.queue = this.queue.then(() => scheduler.wait(100)));
     else if (this.trouble === "hang") await scheduler.wait(10_000);
+    else if (Number(this.trouble)) return new Response("no", { status: Number(this.trouble) });
     else throw new Error(this.trouble);
     return this.object.fetch(request);
   }

@@ -7,7 +7,7 @@ use std::{
     sync::atomic::{AtomicU32, Ordering::Relaxed},
 };
 
-use futures_util::future::{Either, select, try_join_all};
+use futures_util::future::{Either, join_all, select};
 use tidegate_core::{Ask, BoxFuture, Op, Reading, Readings, StoreError, StoreErrorKind};
 use tidegate_memory::{Clock, SystemClock};
 use tidegate_store::{Call, Item, Store, no_answer, run_split};
@@ -91,7 +91,7 @@ impl DurableObjectStore {
         let is_split = |item: &Item| self.splits.contains_key(&*item.rule);
         if matches!(call.op, Op::Reset | Op::Credit) && call.items.iter().any(is_split) {
             let items = call.items.iter().map(|item| self.run_on_every_part(call, item));
-            return Ok(try_join_all(items).await?.into());
+            return Ok(all_of(items).await?.into());
         }
         self.run_in_turn(call, |split| {
             split.turn.fetch_add((call.op == Op::Charge).into(), Relaxed)
@@ -108,7 +108,7 @@ impl DurableObjectStore {
             Ok(self.run_in_turn(&part, |_| turn).await?[0])
         };
         let shares = (0..).zip(Share::all(parts, &item.ask.quota));
-        let readings = try_join_all(shares.map(|(turn, share)| run(turn, share))).await?;
+        let readings = all_of(shares.map(|(turn, share)| run(turn, share))).await?;
         Ok(Reading { ok: readings.iter().any(|reading| reading.ok), ..readings[0] })
     }
 
@@ -154,7 +154,7 @@ impl DurableObjectStore {
             SystemClock.sleep_until(sent.saturating_add(call.deadline / 10 * 9)).await;
             if self.last_answers.since(object, sent.saturating_add(call.deadline / 3)) {
                 let message = "Durable Object: too many calls are queued ahead of this one";
-                return StoreError::new(StoreErrorKind::Overloaded, message);
+                return StoreError::new(StoreErrorKind::Overloaded, message).unanswered();
             }
             SystemClock.sleep_until(sent.saturating_add(call.deadline)).await;
             no_answer(call.deadline)
@@ -171,30 +171,45 @@ impl DurableObjectStore {
         let failed = |kind, cause: &str| StoreError::new(kind, format!("Durable Object: {cause}"));
         let body = wire::encode_call(call)
             .ok_or_else(|| failed(StoreErrorKind::Key, "the protocol has no such call"))?;
+        let thrown = |error: worker::Error| match error.to_string() {
+            cause if is_overload(&cause) => failed(StoreErrorKind::Overloaded, &cause),
+            cause => failed(StoreErrorKind::Unavailable, &cause),
+        };
+        let mut init = RequestInit::new();
+        init.with_method(Method::Post).with_body(Some(Uint8Array::from(&body[..]).into()));
+        let request = Request::new_with_init(wire::CALL_URL, &init).map_err(thrown)?;
+        // A stub is of no use after an error, so each call has its own.
+        let id = self.objects.id_from_name(&format!("1:{}", call.items[0].key));
+        let stub = id.and_then(|id| id.get_stub()).map_err(thrown)?;
         let exchange = async {
-            let mut init = RequestInit::new();
-            init.with_method(Method::Post).with_body(Some(Uint8Array::from(&body[..]).into()));
-            // A stub is of no use after an error, so each call has its own.
-            let stub =
-                self.objects.id_from_name(&format!("1:{}", call.items[0].key))?.get_stub()?;
-            let mut response =
-                stub.fetch_with_request(Request::new_with_init(wire::CALL_URL, &init)?).await?;
+            let mut response = stub.fetch_with_request(request).await?;
             Ok((response.status_code(), response.bytes().await?))
         };
-        let (status, body) =
-            exchange.await.map_err(|error: worker::Error| match error.to_string() {
-                cause if is_overload(&cause) => failed(StoreErrorKind::Overloaded, &cause),
-                cause => failed(StoreErrorKind::Unavailable, &cause),
-            })?;
+        // The platform does not say whether the object had the call when it failed, even of overload.
+        let (status, body) = exchange.await.map_err(|error| thrown(error).unanswered())?;
+        let unexpected = || {
+            let cause = format!("HTTP {status}; is the binding's class `RateLimitObject`?");
+            failed(StoreErrorKind::Unavailable, &cause)
+        };
         match (status, wire::decode_readings(&body)) {
             (200, Some(readings)) if readings.len() == call.items.len() => Ok(readings),
+            // The object answers with these two before it runs anything.
             (409, _) => Err(failed(StoreErrorKind::Key, &String::from_utf8_lossy(&body))),
-            _ => Err(failed(
-                StoreErrorKind::Unavailable,
-                &format!("HTTP {status}; is the binding's class `RateLimitObject`?"),
-            )),
+            (400, _) => Err(unexpected()),
+            _ => Err(unexpected().unanswered()),
         }
     }
+}
+
+/// The results of all of `calls`, or the first error. That says if any of them may have run.
+async fn all_of<T>(
+    calls: impl Iterator<Item = impl Future<Output = Result<T, StoreError>>>,
+) -> Result<Vec<T>, StoreError> {
+    let results = join_all(calls).await;
+    let may_have_run =
+        results.iter().any(|it| it.as_ref().err().is_none_or(StoreError::may_have_run));
+    let all: Result<_, _> = results.into_iter().collect();
+    all.map_err(|error| if may_have_run { error.unanswered() } else { error })
 }
 
 impl Store for DurableObjectStore {

@@ -86,7 +86,11 @@ async fn serve(path: &str, env: &Env) -> Result<serde_json::Value, Failure> {
             let store = store("durable", env)?;
             let probe = async |_| {
                 let answer = store.run(&Call::probe(0, None, Duration::from_secs(3))).await;
-                answer.map_or_else(|error| format!("{:?}", error.kind()), |_| "Answered".into())
+                let told = |error: StoreError| match error.may_have_run() {
+                    true => format!("{:?}", error.kind()),
+                    false => format!("{:?}, not run", error.kind()),
+                };
+                answer.map_or_else(told, |_| "Answered".into())
             };
             json!(BTreeSet::from_iter(join_all((0..count.parse::<u32>()?).map(probe)).await))
         }
