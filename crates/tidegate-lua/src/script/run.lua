@@ -134,13 +134,28 @@ for position = position, #program, 7 do
       end
     end
 
+    --#if windows
+    -- Only a key whose period may start now needs its own edges, which no other key shares.
+    if ask.has_edges_by_item and spent_at and (spent_at <= now or first == 0) then
+      local EDGES_LENGTH = 51
+      local edges = string.sub(asks[ask_count + 2], answered * EDGES_LENGTH + 1, (answered + 1) * EDGES_LENGTH)
+      ask.period_end, rewrites = first_edge_after(edges, now), false
+    end
+    --#end
+
     -- Run the item.
     local ok, new_spent_at, new_first, new_second = true, nil, nil, nil
     if op == RESET then
-      ok = spent_at and (spent_at > now or blocked_until > now)
-      call('DEL', keys[key])
-      spent_at, first, second, blocked_until, changed_by, expires_at = 0, 0, 0, 0, false, false
-      if is_log then first = select(4, read_log(keys[key])) end
+      if ask.carry_over == 0 and spent_at and spent_at > now then -- A mark stays, as in `Counter::reset`.
+        local MOST_RESETS = 999
+        ok = first > 0 or second == 0 or blocked_until > now
+        first, second, blocked_until, changed_by = 0, second % MOST_RESETS + 1, 0, ask
+      else
+        ok = spent_at and (spent_at > now or blocked_until > now)
+        call('DEL', keys[key])
+        spent_at, first, second, blocked_until, changed_by, expires_at = 0, 0, 0, 0, false, false
+        if is_log then first = select(4, read_log(keys[key])) end
+      end
     elseif met_foreign or not spent_at then
       met_foreign, ok = true, false
     --#if credits
