@@ -1,6 +1,7 @@
 //! The batcher on a simulated link, in paused time.
 
 use std::{
+    pin::pin,
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -10,13 +11,20 @@ use tidegate::{
     Key, Quota,
     store::{Ask, Call, Item, Op, Readings, StoreError, StoreErrorKind},
 };
-use tidegate_store::batch::{Batcher, Limits, Transport};
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tidegate_store::{
+    batch::{Batcher, Limits, Transport},
+    deadline::within,
+};
+use tokio::{
+    task::JoinHandle,
+    time::{Instant, advance, sleep, sleep_until, timeout},
+};
 
 use crate::support::PATIENT;
 
 const LIGHT: Duration = Duration::from_micros(4);
 const HEAVY: Duration = Duration::from_millis(1);
+const DEADLINE: Duration = Duration::from_millis(200);
 const QUEUE: usize = 4_096;
 
 /// A server that works on one batch at a time. A job is its own amount of work.
@@ -93,6 +101,32 @@ impl Client {
             answer.map(|_| started.elapsed().as_millis()).map_err(|error| error.kind())
         });
         async { task.await.unwrap() }
+    }
+
+    /// A call as the limiter makes it: polled by a timer until [`DEADLINE`], and then still heard.
+    /// Gives the milliseconds that it took, and whether a failed one may have run.
+    fn hurried_call(&self) -> JoinHandle<(u128, Result<(), bool>)> {
+        let (client, started) = (self.clone(), Instant::now());
+        tokio::spawn(async move {
+            let mut answer = pin!(client.0.run(&Call { deadline: DEADLINE, ..call_on(0) }, LIGHT));
+            let answer = match within(DEADLINE, &mut answer).await {
+                Some(answer) => answer,
+                None => answer.await,
+            };
+            (started.elapsed().as_millis(), answer.map(drop).map_err(|error| error.may_have_run()))
+        })
+    }
+
+    /// Pauses the server for two seconds, and takes both places in flight.
+    async fn fill_a_paused_server(&self) -> Vec<JoinHandle<(u128, Result<(), bool>)>> {
+        self.server().busy_until = Instant::now() + Duration::from_secs(2);
+        let mut calls = Vec::new();
+        for _ in 0..2 {
+            calls.push(self.hurried_call());
+            sleep(Duration::from_millis(1)).await;
+        }
+        assert_eq!(self.batches().len(), 2);
+        calls
     }
 
     /// The longest of `per_milli` calls each millisecond.
@@ -183,4 +217,39 @@ async fn calls_that_were_given_up_are_not_sent_and_free_their_places() {
     let sent = client.batches();
     assert!(client.call(0, LIGHT).await.is_ok());
     assert_eq!((sent.len(), client.batches()), (2, vec![(1, LIGHT)]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_overdue_batch_gives_up_its_place_and_is_still_answered() {
+    let client = Client::at(0).await;
+    let mut calls = client.fill_a_paused_server().await;
+    sleep(DEADLINE * 3 / 2).await;
+    calls.push(client.hurried_call());
+    sleep(DEADLINE / 4).await;
+    assert_eq!(client.batches().len(), 0);
+    sleep(DEADLINE / 2).await;
+    assert_eq!(client.batches().len(), 1);
+    for call in calls {
+        let (took, answer) = call.await.unwrap();
+        assert!(took > 1_500 && answer.is_ok(), "{answer:?} after {took} ms");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_is_still_queued_at_its_deadline_is_never_sent() {
+    let client = Client::at(0).await;
+    let sent = client.fill_a_paused_server().await;
+    assert_eq!(client.hurried_call().await.unwrap(), (DEADLINE.as_millis(), Err(false)));
+    join_all(sent).await;
+    assert_eq!(client.batches(), []);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stall_of_this_process_does_not_expire_a_queued_call() {
+    let client = Client::at(0).await;
+    let _sent = client.fill_a_paused_server().await;
+    let queued = client.hurried_call();
+    sleep(Duration::from_millis(1)).await;
+    advance(Duration::from_secs(3)).await;
+    assert_eq!(queued.await.unwrap().1, Ok(()));
 }

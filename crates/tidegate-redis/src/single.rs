@@ -31,7 +31,7 @@ impl Single {
         &self,
         prefix: &Prefix,
         call: &Call,
-    ) -> Result<impl Future<Output = Result<Readings, StoreError>> + use<>, StoreError> {
+    ) -> Result<impl Future<Output = Result<Readings, StoreError>> + use<'_>, StoreError> {
         let job = Job::new(prefix, call)?;
         Ok(self.run_at(Some(client_of(&call.items[0])), call, job))
     }
@@ -61,7 +61,7 @@ impl Single {
         place: Option<u128>,
         call: &Call,
         job: Job,
-    ) -> impl Future<Output = Result<Readings, StoreError>> + use<> {
+    ) -> impl Future<Output = Result<Readings, StoreError>> + use<'_> {
         self.0.run(call, (Route { place, is_asking: false }, job)).map_err(Failure::into_error)
     }
 }

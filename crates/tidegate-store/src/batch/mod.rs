@@ -10,13 +10,17 @@ mod queue;
 mod round_trip;
 
 use std::{
+    future::poll_fn,
+    pin::pin,
     sync::{Arc, Mutex, MutexGuard},
+    task::Poll,
     time::Duration,
 };
 
+use futures_util::FutureExt;
 pub use per_runtime::PerRuntime;
 pub use queue::Limits;
-use queue::{Abandon, Batch, Queue};
+use queue::{Abandon, Batch, Queue, Ticket};
 use tidegate_core::{Readings, StoreError, StoreErrorKind};
 use tokio::{
     sync::{Notify, oneshot},
@@ -24,6 +28,9 @@ use tokio::{
 };
 
 use crate::{Call, deadline::within, lock, no_answer};
+
+/// A batch with no answer for this many deadlines gives up its place in flight.
+const DEADLINES_IN_FLIGHT: u32 = 2;
 
 /// The way to one server.
 pub trait Transport: Send + Sync + 'static {
@@ -38,8 +45,10 @@ pub trait Transport: Send + Sync + 'static {
     /// Roughly the longest that `job` keeps the server busy.
     fn work(job: &Self::Job) -> Duration;
 
-    /// Sends the jobs together, and returns each one's result. The batch keeps its place in flight
-    /// until this ends, so it must give up in time; see [`outlasting`].
+    /// Sends the jobs together, and returns each one's result. After two deadlines the batch
+    /// gives up its place in flight, but its callers still get a late answer. Nothing cancels this
+    /// future, so it must give up by itself, [`LATE_ANSWER_WAIT`](crate::LATE_ANSWER_WAIT) past the
+    /// `deadline`.
     ///
     /// # Errors
     ///
@@ -86,8 +95,10 @@ struct State<T: Transport> {
 struct Waiting<T: Transport> {
     job: T::Job,
     deadline: Duration,
-    answer: oneshot::Sender<Result<Readings, T::Error>>,
+    answer: oneshot::Sender<Answer<T>>,
 }
+
+type Answer<T> = Result<Readings, <T as Transport>::Error>;
 
 impl<T: Transport> Abandon for Waiting<T> {
     fn is_abandoned(&self) -> bool {
@@ -108,41 +119,80 @@ impl<T: Transport> Batcher<T> {
     }
 
     /// Queues the `job` of `call` at once, and gives its result. A job whose future is
-    /// dropped while it waits is not sent.
+    /// dropped while it waits is not sent. Nor is one that still waits at the call's deadline,
+    /// provided that the caller's own timer polls the future, as [`in_time`] does.
     ///
     /// # Errors
     ///
     /// The transport's, or at once [`StoreErrorKind::Overloaded`] if the queue has no place for
-    /// this call's keys.
-    pub fn run(
-        &self,
+    /// this call's keys, or an [unsent](StoreError::unsent) timeout.
+    pub fn run<'a>(
+        &'a self,
         call: &Call,
         job: T::Job,
-    ) -> impl Future<Output = Result<Readings, T::Error>> + use<T> {
-        let (answer, answered) = oneshot::channel();
+    ) -> impl Future<Output = Result<Readings, T::Error>> + use<'a, T> {
+        let (answer, mut answered) = oneshot::channel();
         let flow = call
             .items
             .iter()
             .fold(0, |flow: u128, item| flow.rotate_left(1) ^ u128::from_le_bytes(item.key.0));
-        let (work, waiting) = (T::work(&job), Waiting { job, deadline: call.deadline, answer });
+        let deadline = call.deadline;
+        let (work, waiting) = (T::work(&job), Waiting { job, deadline, answer });
         let mut state = lock(&self.0.state);
-        let is_queued = state.queue.push(flow as u64, work, waiting);
+        let ticket = state.queue.push(flow as u64, work, waiting);
         self.0.dispatch(state);
         async move {
-            let failure = |kind, message| Err(StoreError::new(kind, message).into());
-            if !is_queued {
-                return failure(
-                    StoreErrorKind::Overloaded,
-                    "too many calls are waiting for the store",
-                );
-            }
-            let answer = answered.await;
-            answer.unwrap_or_else(|_| failure(StoreErrorKind::Unavailable, "the call got no reply"))
+            let Some(ticket) = ticket else {
+                let message = "too many calls are waiting for the store";
+                return Err(StoreError::new(StoreErrorKind::Overloaded, message).into());
+            };
+            // A usual call has no timer of its own. It gets one if a poll finds it slow.
+            let mut started = None;
+            let answered_or_slow = poll_fn(|context| {
+                if let Poll::Ready(answer) = answered.poll_unpin(context) {
+                    return Poll::Ready(Ok(answer));
+                }
+                let now = Instant::now();
+                let waited = now - *started.get_or_insert(now);
+                if waited >= deadline / 8 { Poll::Ready(Err(waited)) } else { Poll::Pending }
+            });
+            let answer = match answered_or_slow.await {
+                Ok(answer) => answer,
+                Err(waited) => Box::pin(self.0.expire(ticket, answered, deadline, waited)).await,
+            };
+            answer.unwrap_or_else(|_| {
+                let error = StoreError::new(StoreErrorKind::Unavailable, "the call got no reply");
+                Err(error.unanswered().into())
+            })
         }
     }
 }
 
 impl<T: Transport> Shared<T> {
+    /// Waits for a slow call's answer, and withdraws the call if it is still queued at its deadline.
+    async fn expire(
+        &self,
+        ticket: Ticket,
+        mut answered: oneshot::Receiver<Answer<T>>,
+        deadline: Duration,
+        waited: Duration,
+    ) -> Result<Answer<T>, oneshot::error::RecvError> {
+        // A first poll that comes very late shows that this process stalled, and not the server.
+        let left = deadline.saturating_sub(waited).max(deadline / 4);
+        if let Some(answer) = within(left, &mut answered).await {
+            return answer;
+        }
+        {
+            let state = lock(&self.state);
+            if state.queue.holds(ticket) {
+                // Under the lock, so that no batch takes the call in between.
+                answered.close();
+                return Ok(Err(no_answer(deadline).unsent().into()));
+            }
+        }
+        answered.await
+    }
+
     /// Follows each change to the queue, and sees that a task will take the next batch.
     fn dispatch(self: &Arc<Self>, mut state: MutexGuard<'_, State<T>>) {
         let Some(due) = state.queue.due() else { return };
@@ -185,31 +235,44 @@ impl<T: Transport> Shared<T> {
         let deadline = calls.iter().map(|waiting| waiting.deadline).max().unwrap_or_default();
         let (mut jobs, answers): (Vec<_>, Vec<_>) =
             calls.into_iter().map(|waiting| (waiting.job, waiting.answer)).unzip();
-        let results = self.transport.send(&mut jobs, deadline).await;
-        let results = results.unwrap_or_else(|error| vec![Err(error); jobs.len()]);
-        // A failure may be much quicker or slower than the link.
-        let answered_at = results.iter().any(Result::is_ok).then(Instant::now);
-        let finish = || {
+        let count = jobs.len();
+        let mut sending = pin!(
+            self.transport
+                .send(&mut jobs, deadline)
+                .map(|results| results.unwrap_or_else(|error| vec![Err(error); count]))
+        );
+        let finish = |answered_at| {
             let mut state = lock(&self.state);
             state.queue.finish(receipt, answered_at);
             self.dispatch(state);
         };
+        let limit = deadline.saturating_mul(DEADLINES_IN_FLIGHT);
+        let Some(results) = within(limit, &mut sending).await else {
+            finish(None);
+            return hand_out(answers, sending.await);
+        };
+        // A failure may be much quicker or slower than the link.
+        let answered_at = results.iter().any(Result::is_ok).then(Instant::now);
         // A next batch of a fair size leaves first, so that the server works while these answers
         // are handed out. A small one waits for the callers who get them, who may call again.
-        let is_next_ready = 2 * lock(&self.state).queue.len() >= jobs.len();
+        let is_next_ready = 2 * lock(&self.state).queue.len() >= count;
         if is_next_ready {
-            finish();
+            finish(answered_at);
         }
-        for (answer, result) in answers.into_iter().zip(results) {
-            // The caller may have gone.
-            let _ = answer.send(result);
-        }
+        hand_out(answers, results);
         if !is_next_ready {
-            if jobs.len() > 1 {
+            if count > 1 {
                 tokio::task::yield_now().await;
             }
-            finish();
+            finish(answered_at);
         }
+    }
+}
+
+fn hand_out<A>(callers: Vec<oneshot::Sender<A>>, answers: Vec<A>) {
+    for (caller, answer) in callers.into_iter().zip(answers) {
+        // The caller may have gone.
+        let _ = caller.send(answer);
     }
 }
 

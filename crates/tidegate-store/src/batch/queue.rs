@@ -42,6 +42,8 @@ pub(super) struct Queue<C> {
     limits: Limits,
     /// The calls of ordinary flows, and those that go only when no ordinary call waits.
     lanes: [VecDeque<Place<C>>; 2],
+    /// How many calls have left each lane.
+    departures: [u64; 2],
     /// How many calls each flow has waiting. A flow is all calls with the same keys.
     flows: HashMap<u64, u32>,
     work_waiting: Duration,
@@ -58,6 +60,13 @@ struct Place<C> {
     flow: u64,
     work: Duration,
     call: C,
+}
+
+/// A call's turn in its lane.
+#[derive(Clone, Copy)]
+pub(super) struct Ticket {
+    lane: usize,
+    number: u64,
 }
 
 pub(super) struct Batch<C> {
@@ -81,6 +90,7 @@ impl<C: Abandon> Queue<C> {
             gap: limits.gap,
             limits,
             lanes: Default::default(),
+            departures: [0; 2],
             flows: HashMap::default(),
             work_waiting: Duration::ZERO,
             work_in_flight: Duration::ZERO,
@@ -94,8 +104,8 @@ impl<C: Abandon> Queue<C> {
         self.lanes.iter().map(VecDeque::len).sum()
     }
 
-    /// Adds a call, and says whether there was a place for it.
-    pub(super) fn push(&mut self, flow: u64, work: Duration, call: C) -> bool {
+    /// Adds a call, if there is a place for it.
+    pub(super) fn push(&mut self, flow: u64, work: Duration, call: C) -> Option<Ticket> {
         // No flow is over its share of a queue that is less than half full.
         if self.len() >= self.limits.queue / 2 {
             // Callers give up oldest first.
@@ -104,15 +114,22 @@ impl<C: Abandon> Queue<C> {
             }
             let held = self.flows.get(&flow).map_or(0, |&held| held as usize);
             if held >= self.limits.queue - self.len() {
-                return false;
+                return None;
             }
         }
         let held = self.flows.entry(flow).or_default();
         *held += 1;
         let is_bulk = work.saturating_mul(*held) > FAIR_WORK;
-        self.lanes[usize::from(is_bulk)].push_back(Place { flow, work, call });
+        let lane = usize::from(is_bulk);
+        let number = self.departures[lane] + self.lanes[lane].len() as u64;
+        self.lanes[lane].push_back(Place { flow, work, call });
         self.work_waiting += work;
-        true
+        Some(Ticket { lane, number })
+    }
+
+    /// Whether the call with this ticket has yet to leave.
+    pub(super) fn holds(&self, ticket: Ticket) -> bool {
+        ticket.number >= self.departures[ticket.lane]
     }
 
     fn pop_if(
@@ -121,6 +138,7 @@ impl<C: Abandon> Queue<C> {
         test: impl FnOnce(&mut Place<C>) -> bool,
     ) -> Option<Place<C>> {
         let place = self.lanes[lane].pop_front_if(test)?;
+        self.departures[lane] += 1;
         self.work_waiting -= place.work;
         if let Entry::Occupied(mut held) = self.flows.entry(place.flow) {
             *held.get_mut() -= 1;
@@ -177,7 +195,7 @@ impl<C: Abandon> Queue<C> {
         })
     }
 
-    /// Ends a batch that was answered at the given time, or failed.
+    /// Frees the place of a batch that was answered at the given time, or that failed or is overdue.
     pub(super) fn finish(&mut self, batch: Receipt, answered_at: Option<Instant>) {
         self.batches_in_flight -= 1;
         self.work_in_flight -= batch.work;
