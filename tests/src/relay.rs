@@ -32,6 +32,8 @@ struct State {
     /// Indexed by [`Direction`].
     is_paused: [bool; 2],
     is_closed: bool,
+    /// A text in replies, and what replaces it.
+    rewrite: Option<[&'static str; 2]>,
     connections: Vec<Weak<Connection>>,
 }
 
@@ -78,6 +80,11 @@ impl Relay {
     /// Holds only the server's replies until [`Relay::resume`].
     pub fn pause_replies(&self) {
         self.link.state().is_paused[Direction::Replies as usize] = true;
+    }
+
+    /// Replaces `text` in the server's replies from now on.
+    pub fn rewrite_replies(&self, text: &'static str, replacement: &'static str) {
+        self.link.state().rewrite = Some([text, replacement]);
     }
 
     /// Delivers what was held.
@@ -150,6 +157,9 @@ impl Link {
                         break;
                     }
                     bytes.extend(more);
+                }
+                if let (Direction::Replies, Some([text, new])) = (direction, link.state().rewrite) {
+                    bytes = String::from_utf8_lossy(&bytes).replace(text, new).into();
                 }
                 if sink.write_all(&bytes).is_ok() {
                     chunks = chunks.or_else(|| on_the_way.recv().ok());

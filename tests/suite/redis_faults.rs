@@ -1,5 +1,7 @@
 //! `RedisStore` under load while its servers fail. These run in real time.
 
+pub(crate) mod answers;
+
 use std::{
     sync::{Arc, Mutex},
     time::{Duration, Instant},

@@ -1,8 +1,11 @@
 //! `VercelKvStore` on a REST front for real Redis.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU32, Ordering::Relaxed},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
 use axum::{Router, response::Redirect};
@@ -12,9 +15,12 @@ use tidegate::{
     Algorithm, Limiter, OnStoreError, Rule, VercelKvStore,
     store::{StoreErrorKind, conformance},
 };
-use tidegate_tests::{READ_ONLY_TOKEN, Redis, RestFront, TOKEN, repository};
+use tidegate_tests::{READ_ONLY_TOKEN, Redis, Relay, RestFront, TOKEN, free_port, repository};
 
-use crate::support::{Log, PATIENT, api, http_client, passes, serve};
+use crate::{
+    redis_faults::answers::charge,
+    support::{Log, PATIENT, api, http_client, passes, serve},
+};
 
 fn limiter(url: &str, token: &str, rule: Rule) -> Limiter {
     let rules = api(rule.on_store_error(OnStoreError::Deny)).build().unwrap();
@@ -160,6 +166,65 @@ async fn an_odd_server_gets_a_clear_error_and_never_passes_the_token_on() {
         r"bad\nBearer [token]",
     )
     .await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server: run tests/run.sh"]
+async fn a_late_answer_is_heard_and_a_lost_one_may_have_run() {
+    let front = RestFront::start();
+    let relay = Relay::to(front.port, Duration::ZERO);
+    let store = VercelKvStore::new(&relay.url("http"), TOKEN).unwrap();
+    for (is_lost, answer) in [(false, Ok(1)), (true, Err(true))] {
+        relay.pause_replies();
+        let hold_the_reply = async {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            is_lost.then(|| relay.cut());
+            relay.resume();
+        };
+        let hurried = charge(&store, 0, Duration::from_millis(100));
+        assert_eq!(tokio::join!(hurried, hold_the_reply).0, answer);
+    }
+    assert_eq!(charge(&store, 0, PATIENT).await, Ok(3));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server: run tests/run.sh"]
+async fn a_failure_says_whether_the_call_may_have_run() {
+    let may_have_run = async |url: &str, token: &str| {
+        charge(&VercelKvStore::new(url, token).unwrap(), 0, PATIENT).await.unwrap_err()
+    };
+    let front = RestFront::start();
+    assert!(!may_have_run(&front.url, "not-the-secret").await);
+    assert!(!may_have_run(&front.url, READ_ONLY_TOKEN).await);
+    front.exhaust_plan();
+    assert!(!may_have_run(&front.url, TOKEN).await);
+    let full = RestFront::emulator(Redis::with_config("maxmemory 1"));
+    assert!(!may_have_run(&full.url, TOKEN).await);
+    assert!(!may_have_run(&format!("http://127.0.0.1:{}", free_port()), TOKEN).await);
+
+    for (status, body) in [
+        (StatusCode::GATEWAY_TIMEOUT, "<html>"),
+        (StatusCode::OK, r#"{"result":"1,y"}"#),
+        (StatusCode::BAD_REQUEST, r#"{"error":"ERR Error running script"}"#),
+    ] {
+        let url = serve(Router::new().fallback((status, body))).await;
+        assert!(may_have_run(&url, TOKEN).await, "{status}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn silence_before_the_request_leaves_is_told_from_silence_after() {
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("https://{}", silent.local_addr().unwrap());
+    assert_eq!(charge(&VercelKvStore::new(&url, TOKEN).unwrap(), 0, PATIENT).await, Err(false));
+
+    tokio::time::resume();
+    let never = async || {
+        tokio::time::pause();
+        std::future::pending::<()>().await
+    };
+    let url = serve(Router::new().fallback(never)).await;
+    assert_eq!(charge(&VercelKvStore::new(&url, TOKEN).unwrap(), 0, PATIENT).await, Err(true));
 }
 
 #[test]

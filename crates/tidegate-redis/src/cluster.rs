@@ -92,8 +92,9 @@ impl Member {
         deadline: Duration,
     ) -> Result<Vec<(usize, usize, Address)>, StoreError> {
         let (session, mut command) = (self.link().session("", deadline).await?, redis::pipe());
-        let mut replies =
-            self.link().send(&session, command.cmd("CLUSTER").arg("SLOTS"), deadline).await?;
+        let asking = self.link().send(&session, command.cmd("CLUSTER").arg("SLOTS"), deadline);
+        // A late map is not worth the wait, which would hold up the next attempt.
+        let mut replies = in_time(deadline.saturating_mul(2), asking).await?;
         let reply = replies.pop().unwrap_or(Value::Nil).extract_error().map_err(no_slots)?;
         let read = |range: &Value| {
             let [Value::Int(first), Value::Int(last), Value::Array(node), ..] =
@@ -184,12 +185,16 @@ impl Cluster {
         if let Some(owner) = known() {
             return Ok(owner);
         }
-        let _alone = self.first_refresh.lock().await;
-        if self.map().owners.is_empty() {
-            Box::pin(self.refresh(deadline)).await?;
-        } else if known().is_none() {
-            self.repair(deadline);
-        }
+        let learn = async {
+            let _alone = self.first_refresh.lock().await;
+            if self.map().owners.is_empty() {
+                self.refresh(deadline).await?;
+            } else if known().is_none() {
+                self.repair(deadline);
+            }
+            Ok(())
+        };
+        Box::pin(in_time(deadline, learn)).await.map_err(StoreError::unsent)?;
         known().ok_or_else(|| unavailable(format_args!("slot {slot} is not served")))
     }
 

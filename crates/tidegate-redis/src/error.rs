@@ -3,6 +3,23 @@
 use redis::{ErrorKind, RedisError};
 use tidegate_core::{StoreError, StoreErrorKind};
 
+/// The codes with which a server turns a script away before it has written anything.
+const REFUSALS: [&str; 13] = [
+    "BUSY",
+    "CLUSTERDOWN",
+    "CROSSSLOT",
+    "LOADING",
+    "MASTERDOWN",
+    "MISCONF",
+    "NOAUTH",
+    "NOPERM",
+    "NOREPLICAS",
+    "NOSCRIPT",
+    "OOM",
+    "READONLY",
+    "WRONGPASS",
+];
+
 /// Why a script run gave no reply.
 #[derive(Clone)]
 pub(crate) enum Failure {
@@ -22,7 +39,7 @@ impl Failure {
             (Some("MOVED"), Some(node)) => Self::Moved(node),
             (Some("ASK"), Some(node)) => Self::Ask(node),
             (Some("TRYAGAIN"), _) => Self::TryAgain,
-            _ => Self::Other(describe(error)),
+            _ => Self::Other(describe_sent(error)),
         }
     }
 
@@ -91,6 +108,16 @@ pub(crate) fn describe(error: RedisError) -> StoreError {
         Some((text, _)) => StoreError::new(kind, format!("Redis: {text}; {remedy}")),
         None => StoreError::new(kind, format!("Redis: {text}; {remedy}")).caused_by(error),
     }
+}
+
+/// [`describe`] for a command that has been sent. It may have run unless the error shows otherwise:
+/// a script can fail halfway, and a proxy says only `ERR` when it loses its server.
+pub(crate) fn describe_sent(error: RedisError) -> StoreError {
+    // A `ConnectionManager` that cannot connect reports it as the command's failure.
+    let did_not_run = code(&error).is_some_and(|code| REFUSALS.contains(&code))
+        || error.is_connection_refusal()
+        || error.kind() == ErrorKind::AuthenticationFailed;
+    if did_not_run { describe(error).unsent() } else { describe(error).unanswered() }
 }
 
 /// Adds the likely causes to a first call's time-out. A server without TLS never answers a handshake.

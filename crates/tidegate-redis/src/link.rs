@@ -8,19 +8,16 @@ use std::{
     time::Duration,
 };
 
-use futures_util::{FutureExt, future::Shared};
+use futures_util::{FutureExt, TryFutureExt, future::Shared};
 use redis::{Pipeline, Value};
 use tidegate_core::{BoxFuture, StoreError};
-use tidegate_store::{
-    batch::{in_time, outlasting},
-    lock,
-};
+use tidegate_store::{LATE_ANSWER_WAIT, batch::in_time, deadline::within, lock};
 use tokio::time::Instant;
 
 use crate::{
     check::{Layout, check, greet},
     dial::{Connection, Dialer},
-    error::{cause, describe, is_from_replica, unavailable},
+    error::{cause, describe_sent, is_from_replica, unavailable},
 };
 
 /// Connecting takes several round trips, so it gets this many deadlines.
@@ -89,7 +86,7 @@ impl Link {
             let current = current.unwrap_or_else(|| self.start_connecting(key_start, deadline));
             state.current.insert(current).clone()
         };
-        in_time(deadline, connecting).await
+        in_time(deadline, connecting).await.map_err(StoreError::unsent)
     }
 
     /// Connects in a task of its own, which outlives the deadline of the call that needed it.
@@ -115,20 +112,31 @@ impl Link {
         commands: &Pipeline,
         deadline: Duration,
     ) -> Result<Vec<Value>, StoreError> {
-        let exchange = async { session.connection.send(commands).await.map_err(describe) };
-        let replies = outlasting(deadline, exchange).await;
+        let mut exchange = session.connection.send(commands).map_err(describe_sent);
+        // A silent connection is retired before the batcher frees this batch's place, at two
+        // deadlines, so that the next batch takes a new one.
+        let replies = match within(deadline.saturating_mul(3) / 2, &mut exchange).await {
+            Some(replies) => replies,
+            None => {
+                self.retire(session);
+                Box::pin(in_time(LATE_ANSWER_WAIT, exchange)).await
+            }
+        };
         // A demoted primary keeps answering, so only a new connection can find the new one.
         let is_demoted = replies.iter().flatten().any(
             |reply| matches!(reply, Value::ServerError(error) if is_from_replica(&error.clone().into())),
         );
-        if replies.is_err() || is_demoted {
-            // A late failure of an earlier connection does not close the present one.
-            let is_this = |current: &mut Connecting| matches!(current.peek(), Some(Ok(current)) if Arc::ptr_eq(current, session));
-            if lock(&self.state).current.take_if(is_this).is_some() && is_demoted {
-                self.server.dialer.leave_replica();
-            }
+        if (replies.is_err() || is_demoted) && self.retire(session) && is_demoted {
+            self.server.dialer.leave_replica();
         }
         replies
+    }
+
+    /// Gives `session` no more work, and says whether it was the present one. Its connection stays
+    /// open for the replies that it owes.
+    fn retire(&self, session: &Arc<Session>) -> bool {
+        let is_this = |current: &mut Connecting| matches!(current.peek(), Some(Ok(current)) if Arc::ptr_eq(current, session));
+        lock(&self.state).current.take_if(is_this).is_some()
     }
 }
 

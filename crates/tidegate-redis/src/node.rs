@@ -58,7 +58,9 @@ impl Node {
         if replies.iter().any(was_not_run) {
             let (places, again): (Vec<_>, Vec<_>) =
                 replies.iter_mut().zip(&runs).filter(|(reply, _)| was_not_run(reply)).unzip();
-            let resent = self.pipeline(session, Script::eval, &again, deadline).await?;
+            let resent = self.pipeline(session, Script::eval, &again, deadline).await;
+            // The error fails the runs that have been answered too.
+            let resent = resent.map_err(StoreError::unanswered)?;
             places.into_iter().zip(resent).for_each(|(place, reply)| *place = reply);
         }
         let decode = |((_, run), reply): (&(Route, Run<'_>), Value)| {
@@ -66,7 +68,7 @@ impl Node {
             if now.is_none() && self.server.asks_for_time(&reply) {
                 return Ok(Vec::new().into_iter());
             }
-            Ok::<_, Failure>(run.decode(&reply)?.into_iter())
+            Ok::<_, Failure>(run.decode(&reply).map_err(StoreError::unanswered)?.into_iter())
         };
         let mut results: Vec<_> = runs.iter().zip(replies).map(decode).collect();
         let next_result = |run: usize| match results.get_mut(run)? {
@@ -126,7 +128,8 @@ impl Transport for Node {
         if results.iter().any(Option::is_none) {
             let (places, again): (Vec<_>, Vec<_>) =
                 results.iter_mut().zip(jobs).filter(|(result, _)| result.is_none()).unzip();
-            let resent = self.evaluate(&session, again, deadline).await?;
+            let resent = self.evaluate(&session, again, deadline).await;
+            let resent = resent.map_err(StoreError::unanswered)?;
             places.into_iter().zip(resent).for_each(|(place, result)| *place = result);
         }
         Ok(results.into_iter().map_while(|result| result).collect())
@@ -164,6 +167,6 @@ fn group<'a>(
 fn text_of(reply: Value) -> Result<String, Failure> {
     match reply.extract_error().map_err(Failure::of)? {
         Value::BulkString(bytes) => Ok(String::from_utf8_lossy(&bytes).into_owned()),
-        _ => Err(unavailable("the script's reply is not text").into()),
+        _ => Err(unavailable("the script's reply is not text").unanswered().into()),
     }
 }

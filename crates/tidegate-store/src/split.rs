@@ -15,7 +15,8 @@ use crate::{Call, Item};
 ///
 /// # Errors
 ///
-/// A failed part's, unless another part refused the call.
+/// A failed part's, unless another part refused the call. It says that the call
+/// [may have run](StoreError::may_have_run) if any part's charge may be left.
 pub async fn run_split<Place: PartialEq, Run>(
     call: &Call,
     place_of: impl Fn(&Item) -> Place,
@@ -36,8 +37,10 @@ where
     let mut answered: Vec<(usize, Reading)> = Vec::new();
     let mut charged: Vec<usize> = Vec::new();
     let mut failure = None;
+    let mut may_have_run = false;
     let mut admitted = true;
     for (part, reply) in parts.iter().zip(replies) {
+        may_have_run |= reply.as_ref().is_err_and(StoreError::may_have_run);
         let Ok(readings) = reply.map_err(|error| failure = Some(error)) else { continue };
         let start = answered.len();
         answered.extend(part.iter().copied().zip(readings));
@@ -61,8 +64,9 @@ where
         let refunded = join_all(refunds).await;
         for (at, reply) in charged.into_iter().zip(refunded) {
             // A refund that fails leaves the charge, which only admits less.
-            if let Ok([reading]) = reply.as_deref() {
-                answered[at].1 = *reading;
+            match reply.as_deref() {
+                Ok([reading]) => answered[at].1 = *reading,
+                _ => may_have_run = true,
             }
         }
     }
@@ -72,7 +76,7 @@ where
         return Ok(answered.into_iter().map(|(_, reading)| reading).collect());
     };
     if admitted {
-        return Err(failure);
+        return Err(if may_have_run { failure.unanswered() } else { failure });
     }
     // A refusal stands whatever the failed part would have said; its items count as untouched.
     let now = answered.first().map_or(0, |(_, reading)| reading.now);

@@ -6,12 +6,15 @@ use http::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
 use tidegate_core::{Readings, StoreError, StoreErrorKind};
 use tidegate_lua::Job;
 use tidegate_store::{
-    Call,
-    batch::{Batcher, Limits, PerRuntime, Transport, outlasting},
+    Call, LATE_ANSWER_WAIT,
+    batch::{Batcher, Limits, PerRuntime, Transport, in_time},
     tls,
 };
 
 use crate::{endpoint::Endpoint, rest::Database};
+
+/// Shorter than the wait for an answer, so that a request that never left is known as such.
+const TIME_TO_CONNECT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub(crate) struct Client(Arc<PerRuntime<Result<Batcher<Http>, StoreError>>>);
@@ -59,6 +62,7 @@ impl Http {
                 (AUTHORIZATION, authorization),
                 (CONTENT_TYPE, json),
             ]))
+            .connect_timeout(TIME_TO_CONNECT)
             .redirect(reqwest::redirect::Policy::none());
         if url.scheme() == "http" {
             // Without TLS, a proxy from the environment would see the token.
@@ -81,9 +85,11 @@ impl Http {
         };
         let failed = |error: reqwest::Error| {
             let (endpoint, kind) = (&self.database.endpoint, StoreErrorKind::Unavailable);
-            endpoint.error(kind, "the request failed", &causes(&error)).caused_by(error)
+            let failure = endpoint.error(kind, "the request failed", &causes(&error));
+            if error.is_connect() { failure } else { failure.unanswered() }.caused_by(error)
         };
-        outlasting(deadline, async { exchange.await.map_err(failed) }).await
+        let limit = deadline.saturating_add(LATE_ANSWER_WAIT);
+        in_time(limit, async { exchange.await.map_err(failed) }).await
     }
 }
 

@@ -35,11 +35,9 @@ impl Client {
                 self.post(&body, call.deadline).await.map_err(|error| {
                     let cause =
                         error.dyn_ref::<js_sys::Error>().map(|error| String::from(error.message()));
-                    self.0.endpoint.error(
-                        StoreErrorKind::Unavailable,
-                        "the request failed",
-                        &cause.unwrap_or_default(),
-                    )
+                    let (kind, cause) = (StoreErrorKind::Unavailable, cause.unwrap_or_default());
+                    // `fetch` does not say whether the request had left.
+                    self.0.endpoint.error(kind, "the request failed", &cause).unanswered()
                 })
             })
         };

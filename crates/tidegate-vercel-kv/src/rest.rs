@@ -10,6 +10,18 @@ use crate::endpoint::Endpoint;
 
 const EXHAUSTED: [&str; 3] =
     ["max requests limit exceeded", "max daily request limit exceeded", "capacity quota exceeded"];
+/// How Redis turns a script away before it has written anything.
+const REFUSALS: [&str; 9] = [
+    "BUSY",
+    "LOADING",
+    "MASTERDOWN",
+    "MISCONF",
+    "NOPERM",
+    "NOREPLICAS",
+    "OOM",
+    "READONLY",
+    "WRONGPASS",
+];
 /// How Redis 7 and Redis 6 reject the first line of Upstash's script.
 const FIRST_LINE_REJECTED: [&str; 2] = ["script shebang", "user_script:1: unexpected symbol"];
 
@@ -56,13 +68,17 @@ impl Database {
             match reply {
                 Some(Reply::Result(reply))
                     if now.is_none() && self.server.asks_for_time(&reply) => {}
-                Some(Reply::Result(reply)) if status == 200 => return run.decode(&reply),
+                Some(Reply::Result(reply)) if status == 200 => {
+                    return run.decode(&reply).map_err(StoreError::unanswered);
+                }
                 _ if !is_plain && says(&reply, &FIRST_LINE_REJECTED) => {
                     self.is_plain_redis.store(true, Relaxed);
                 }
                 _ => {
+                    let was_refused = was_refused(status, &reply);
                     let (kind, ours, theirs) = explain(status, reply);
-                    return Err(self.endpoint.error(kind, ours, &theirs));
+                    let error = self.endpoint.error(kind, ours, &theirs);
+                    return Err(if was_refused { error } else { error.unanswered() });
                 }
             }
         }
@@ -88,6 +104,12 @@ fn parse(body: &str) -> Option<Reply> {
 /// Whether the reply is an error with any of these texts. REST gives no code apart from the text.
 fn says(reply: &Option<Reply>, texts: &[&str]) -> bool {
     matches!(reply, Some(Reply::Error(error)) if texts.iter().any(|text| error.contains(text)))
+}
+
+/// Whether a failure shows that the script did not run. A 400 may come from a script that failed
+/// halfway, and a 5xx from a gateway that lost the answer.
+fn was_refused(status: u16, reply: &Option<Reply>) -> bool {
+    matches!(status, 300..=399 | 401..=499) || says(reply, &REFUSALS) || says(reply, &EXHAUSTED)
 }
 
 /// The kind of a failure, our words for it, and the server's.
