@@ -200,3 +200,12 @@ async fn one_endpoint_that_refuses_scripts_across_slots_works_under_a_plain_url(
     assert_exact(RedisStore::from_pool(pool(&redis.url()))).await;
     assert_refused(&redis.url().replace("redis", "redis+cluster"), "use a redis:// URL").await;
 }
+
+#[tokio::test]
+#[ignore = "needs redis-server: run tests/run.sh"]
+async fn an_endpoint_that_puts_err_before_crossslot_works_too() {
+    let redis = Redis::cluster_of_one("");
+    let relay = Relay::to(redis.port, Duration::ZERO);
+    relay.rewrite_replies("-CROSSSLOT", "-ERR CROSSSLOT");
+    assert_exact(RedisStore::connect(&relay.url("redis")).await.unwrap()).await;
+}

@@ -7,7 +7,7 @@ use tidegate_core::{Digest, Key, StoreError};
 
 use crate::{
     dial::Connection,
-    error::{Failure, config, describe},
+    error::{Failure, code, config, describe},
 };
 
 /// Two shards pass for one server once in 2^23 checks.
@@ -66,7 +66,7 @@ async fn are_together(connection: &dyn Connection, keys: Vec<String>) -> Result<
     let mut found = 0;
     for reply in connection.send(&commands).await.map_err(describe)? {
         match reply.extract_error() {
-            Err(error) if error.code() == Some("CROSSSLOT") => {}
+            Err(error) if code(&error) == Some("CROSSSLOT") => {}
             Err(error) => return Err(Failure::of(error).into_error()),
             Ok(reply) => found += usize::from(reply == Value::Int(1)),
         }

@@ -59,11 +59,14 @@ impl From<StoreError> for Failure {
 }
 
 /// The server's code for an error. Inside a script some servers say only `ERR`: before Redis 7 the
-/// real code is in the text, and a denied command never has one.
-fn code(error: &RedisError) -> Option<&str> {
+/// real code is in the text, and a denied command never has one. Older Redis Enterprise puts `ERR`
+/// before the code.
+pub(crate) fn code(error: &RedisError) -> Option<&str> {
     let (code, text) = (error.code()?, error.detail().unwrap_or_default());
     if code != "ERR" {
         Some(code)
+    } else if let Some(first) = text.split(' ').next().filter(|word| REFUSALS.contains(word)) {
+        Some(first)
     } else if text.contains("user executing the script") || text.contains("ACL failure") {
         Some("NOPERM")
     } else {
