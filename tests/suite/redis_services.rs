@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 use tidegate::{
     Limiter, OnStoreError, RedisStore, Rule, RulesBuilder,
-    store::{StoreErrorKind, conformance},
+    store::{Store, StoreErrorKind, conformance},
 };
 use tidegate_tests::{Redis, Relay, Twemproxy};
 
@@ -208,4 +208,46 @@ async fn an_endpoint_that_puts_err_before_crossslot_works_too() {
     let relay = Relay::to(redis.port, Duration::ZERO);
     relay.rewrite_replies("-CROSSSLOT", "-ERR CROSSSLOT");
     assert_exact(RedisStore::connect(&relay.url("redis")).await.unwrap()).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server and twemproxy: run tests/run.sh"]
+async fn a_cluster_and_an_endpoint_that_hides_several_servers_are_sharded() {
+    let (plain, node) = (Redis::start(), Redis::cluster_of_one(""));
+    let proxy = Twemproxy::with_config("hash_tag: \"{}\"");
+    for (url, is_sharded) in [(plain.url(), false), (node.url(), true), (proxy.url.clone(), true)] {
+        assert_eq!(RedisStore::connect(&url).await.unwrap().is_sharded(), is_sharded);
+    }
+    assert!(RedisStore::connect_lazy("redis+cluster://127.0.0.1:1").unwrap().is_sharded());
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server and twemproxy: run tests/run.sh"]
+async fn a_server_that_evicts_gets_one_warning_if_it_tells_its_policy() {
+    let evicting = "maxmemory 1gb\nmaxmemory-policy volatile-lru";
+    for (redis, scheme, warnings) in [
+        (Redis::with_config(evicting), "redis", 1),
+        (Redis::cluster_of_one(evicting), "redis+cluster", 1),
+        (Redis::with_config("maxmemory 1gb"), "redis", 0),
+        (Redis::with_config("maxmemory-policy allkeys-lru"), "redis", 0),
+        (
+            Redis::with_config(&format!("{evicting}\nuser default on nopass ~* +@all -info")),
+            "redis",
+            0,
+        ),
+    ] {
+        let log = Log::capture();
+        let store = RedisStore::connect(&redis.url().replace("redis", scheme)).await.unwrap();
+        redis.run::<()>("CLIENT KILL TYPE normal");
+        tokio::time::sleep(Duration::from_millis(150)).await;
+        store.verified().await.unwrap();
+        assert_eq!(log.count("maxmemory-policy to noeviction"), warnings, "{}", log.text());
+    }
+
+    let (log, proxy) = (Log::capture(), Twemproxy::with_config("hash_tag: \"{}\""));
+    for shard in &proxy.shards {
+        evicting.lines().for_each(|setting| shard.run(&format!("CONFIG SET {setting}")));
+    }
+    RedisStore::connect(&proxy.url).await.unwrap();
+    assert_eq!(log.count("volatile-lru"), 1);
 }

@@ -23,7 +23,7 @@ use tidegate_store::{
 };
 
 use crate::{
-    check::Layout,
+    check::Findings,
     dial::Endpoint,
     error::{self, Failure, config, describe},
     link::Link,
@@ -46,6 +46,7 @@ pub(crate) struct Cluster {
     /// The credentials and TLS settings for every node.
     template: Endpoint,
     seeds: Vec<Address>,
+    findings: Arc<Findings>,
     map: RwLock<Map>,
     is_repairing: AtomicBool,
     /// Lets one call fetch a missing map for all.
@@ -113,10 +114,15 @@ impl Member {
 }
 
 impl Cluster {
-    pub(crate) fn new(template: Endpoint, seeds: Vec<Address>) -> Arc<Self> {
+    pub(crate) fn new(
+        template: Endpoint,
+        seeds: Vec<Address>,
+        findings: Arc<Findings>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             template,
             seeds,
+            findings,
             map: RwLock::default(),
             is_repairing: false.into(),
             first_refresh: Default::default(),
@@ -219,7 +225,7 @@ impl Cluster {
         let join = |address: &Address| {
             let Endpoint { info, tls } = self.template.clone();
             let info = info.set_addr(ConnectionAddr::Tcp(address.0.clone(), address.1));
-            let link = Link::new(Arc::new(Endpoint { info, tls }), Some(Layout::Sharded));
+            let link = Link::new(Arc::new(Endpoint { info, tls }), self.findings.clone());
             Arc::new(Member { address: address.clone(), queue: Batcher::new(Node::new(link)) })
         };
         map.members.entry(address).or_insert_with_key(join).clone()

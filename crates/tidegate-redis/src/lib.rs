@@ -19,6 +19,7 @@ use std::{
     time::Duration,
 };
 
+use check::{Findings, Layout};
 use cluster::Cluster;
 use dial::{Dialer, Lent};
 use redis::aio::ConnectionLike;
@@ -54,6 +55,7 @@ const FIRST_CALL_DEADLINE: Duration = Duration::from_secs(5);
 #[derive(Clone)]
 pub struct RedisStore {
     servers: Arc<PerRuntime<Servers>>,
+    findings: Arc<Findings>,
     prefix: Prefix,
 }
 
@@ -87,8 +89,8 @@ impl RedisStore {
         if cluster_seeds.is_empty() {
             return Ok(Self::over(endpoint));
         }
-        Ok(Self::on(move || {
-            Servers::Cluster(Cluster::new(endpoint.clone(), cluster_seeds.clone()))
+        Ok(Self::on(Findings::of_cluster(), move |findings| {
+            Servers::Cluster(Cluster::new(endpoint.clone(), cluster_seeds.clone(), findings))
         }))
     }
 
@@ -143,11 +145,19 @@ impl RedisStore {
 
     fn over(dialer: impl Dialer) -> Self {
         let dialer = Arc::new(dialer);
-        Self::on(move || Servers::Single(Single::new(dialer.clone())))
+        Self::on(Findings::default(), move |findings| {
+            Servers::Single(Single::new(dialer.clone(), findings))
+        })
     }
 
-    fn on(servers: impl Fn() -> Servers + Send + Sync + 'static) -> Self {
-        Self { servers: Arc::new(PerRuntime::new(servers)), prefix: Prefix::default() }
+    fn on(
+        findings: Findings,
+        servers: impl Fn(Arc<Findings>) -> Servers + Send + Sync + 'static,
+    ) -> Self {
+        let findings = Arc::new(findings);
+        let shared = findings.clone();
+        let servers = Arc::new(PerRuntime::new(move || servers(shared.clone())));
+        Self { servers, findings, prefix: Prefix::default() }
     }
 }
 
@@ -173,6 +183,10 @@ impl Store for RedisStore {
 
     fn default_deadline(&self) -> Duration {
         Duration::from_millis(250)
+    }
+
+    fn is_sharded(&self) -> bool {
+        self.findings.layout() == Layout::Sharded
     }
 }
 

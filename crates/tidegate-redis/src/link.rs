@@ -3,7 +3,10 @@
 use std::{
     sync::{
         Arc, Mutex,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{
+            AtomicBool,
+            Ordering::{Acquire, Relaxed, Release},
+        },
     },
     time::Duration,
 };
@@ -15,7 +18,7 @@ use tidegate_store::{LATE_ANSWER_WAIT, batch::in_time, deadline::within, lock};
 use tokio::time::Instant;
 
 use crate::{
-    check::{Layout, check, greet},
+    check::{Findings, Layout, greet},
     dial::{Connection, Dialer},
     error::{cause, describe_sent, is_from_replica, unavailable},
 };
@@ -42,7 +45,8 @@ pub(crate) struct Link {
 /// What the link shares with the task that connects.
 struct Server {
     dialer: Arc<dyn Dialer>,
-    layout: Mutex<Option<Layout>>,
+    findings: Arc<Findings>,
+    is_checked: AtomicBool,
     is_unreachable: AtomicBool,
 }
 
@@ -53,9 +57,9 @@ struct State {
 }
 
 impl Link {
-    /// A link to a server whose `layout` may be known already.
-    pub(crate) fn new(dialer: Arc<dyn Dialer>, layout: Option<Layout>) -> Self {
-        let server = Server { dialer, layout: Mutex::new(layout), is_unreachable: false.into() };
+    pub(crate) fn new(dialer: Arc<dyn Dialer>, findings: Arc<Findings>) -> Self {
+        let server =
+            Server { dialer, findings, is_checked: false.into(), is_unreachable: false.into() };
         Self { server: Arc::new(server), state: Mutex::default() }
     }
 
@@ -66,7 +70,7 @@ impl Link {
 
     /// What the last check found.
     pub(crate) fn layout(&self) -> Option<Layout> {
-        *lock(&self.server.layout)
+        self.server.is_checked.load(Acquire).then(|| self.server.findings.layout())
     }
 
     /// The connection. A new one is checked with keys whose names begin with `key_start`.
@@ -148,13 +152,8 @@ impl Server {
             greet(&*connection).await.map(|()| connection)
         };
         let connection = in_time(limit, reach).await?;
-        // Sharded is right for any server, and one dead shard must not fail the check for all.
-        let known = lock(&self.layout).filter(|&layout| layout == Layout::Sharded);
-        let layout = match known {
-            Some(layout) => layout,
-            None => in_time(limit, check(&*connection, key_start)).await?,
-        };
-        *lock(&self.layout) = Some(layout);
+        let layout = in_time(limit, self.findings.check(&*connection, key_start)).await?;
+        self.is_checked.store(true, Release);
         Ok(Arc::new(Session { connection, layout }))
     }
 }

@@ -12,7 +12,7 @@ use tidegate_store::{
 };
 
 use crate::{
-    check::Layout,
+    check::{Findings, Layout},
     dial::Dialer,
     error::Failure,
     link::Link,
@@ -22,8 +22,8 @@ use crate::{
 pub(crate) struct Single(Batcher<Node>);
 
 impl Single {
-    pub(crate) fn new(dialer: Arc<dyn Dialer>) -> Self {
-        Self(Batcher::new(Node::new(Link::new(dialer, None))))
+    pub(crate) fn new(dialer: Arc<dyn Dialer>, findings: Arc<Findings>) -> Self {
+        Self(Batcher::new(Node::new(Link::new(dialer, findings))))
     }
 
     /// Queues a call whose items are all one client's.
