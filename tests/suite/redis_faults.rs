@@ -1,6 +1,7 @@
 //! `RedisStore` under load while its servers fail. These run in real time.
 
 pub(crate) mod answers;
+mod frozen_node;
 
 use std::{
     sync::{Arc, Mutex},

@@ -150,9 +150,9 @@ impl Cluster {
         let mut route = Route { place: Some(slot.into()), is_asking: false };
         let mut member = self.owner(slot, part.deadline).await?;
         for _ in 0..MOST_REDIRECTS {
-            if member.link().is_unreachable() {
+            if let Some(fault) = member.link().fault() {
                 self.repair(part.deadline);
-                return Err(self.unreachable(&member));
+                return Err(self.unreachable(&member, &fault.unsent()));
             }
             let failure = match member.queue.run(part, (route, Job::new(prefix, part)?)).await {
                 Ok(readings) => return Ok(readings),
@@ -175,7 +175,8 @@ impl Cluster {
                     if !matches!(error.kind(), StoreErrorKind::Key | StoreErrorKind::Overloaded) {
                         self.repair(part.deadline);
                     }
-                    return Err(error);
+                    let is_down = member.link().fault().is_some();
+                    return Err(if is_down { self.unreachable(&member, &error) } else { error });
                 }
             };
         }
@@ -204,13 +205,15 @@ impl Cluster {
         known().ok_or_else(|| unavailable(format_args!("slot {slot} is not served")))
     }
 
-    /// One dead node fails its own keys at once, and leaves the breaker closed for the others.
-    fn unreachable(&self, member: &Member) -> StoreError {
+    /// One dead or frozen node fails its own keys at once, and leaves the breaker closed for the others.
+    fn unreachable(&self, member: &Member, cause: &StoreError) -> StoreError {
         let map = self.map();
-        let is_partial = map.members.values().any(|other| !other.link().is_unreachable());
+        let is_partial = map.members.values().any(|other| other.link().fault().is_none());
         let kind = if is_partial { StoreErrorKind::Key } else { StoreErrorKind::Unavailable };
         let (host, port) = &member.address;
-        StoreError::new(kind, format!("Redis Cluster: {host}:{port} is unreachable"))
+        let error =
+            StoreError::new(kind, format!("Redis Cluster: {host}:{port} is unreachable: {cause}"));
+        if cause.may_have_run() { error.unanswered() } else { error }
     }
 
     fn redirected(&self, from: &Member, to: &str) -> Result<Arc<Member>, StoreError> {
@@ -274,7 +277,7 @@ impl Cluster {
     /// Tries the owners that were unreachable, and says whether all are back.
     async fn reconnect(&self, deadline: Duration) -> bool {
         let mut owners: Vec<_> = self.map().owners.iter().flatten().cloned().collect();
-        owners.retain(|owner| owner.link().is_unreachable());
+        owners.retain(|owner| owner.link().fault().is_some());
         owners.sort_by_key(Arc::as_ptr);
         owners.dedup_by_key(|owner| Arc::as_ptr(owner));
         join_all(owners.iter().map(|owner| owner.slot_ranges(deadline)))

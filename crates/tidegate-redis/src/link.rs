@@ -14,7 +14,7 @@ use std::{
 use futures_util::{FutureExt, TryFutureExt, future::Shared};
 use redis::{Pipeline, Value};
 use tidegate_core::{BoxFuture, StoreError};
-use tidegate_store::{LATE_ANSWER_WAIT, batch::in_time, deadline::within, lock};
+use tidegate_store::{LATE_ANSWER_WAIT, batch::in_time, deadline::within, lock, no_answer};
 use tokio::time::Instant;
 
 use crate::{
@@ -47,7 +47,9 @@ struct Server {
     dialer: Arc<dyn Dialer>,
     findings: Arc<Findings>,
     is_checked: AtomicBool,
-    is_unreachable: AtomicBool,
+    /// Why the server is out of reach. The flag spares a healthy call the lock.
+    fault: Mutex<Option<StoreError>>,
+    has_fault: AtomicBool,
 }
 
 #[derive(Default)]
@@ -58,14 +60,19 @@ struct State {
 
 impl Link {
     pub(crate) fn new(dialer: Arc<dyn Dialer>, findings: Arc<Findings>) -> Self {
-        let server =
-            Server { dialer, findings, is_checked: false.into(), is_unreachable: false.into() };
+        let server = Server {
+            dialer,
+            findings,
+            is_checked: false.into(),
+            fault: Mutex::default(),
+            has_fault: false.into(),
+        };
         Self { server: Arc::new(server), state: Mutex::default() }
     }
 
-    /// Whether the last attempt to connect failed.
-    pub(crate) fn is_unreachable(&self) -> bool {
-        self.server.is_unreachable.load(Relaxed)
+    /// Why the last attempt to connect failed, or that the server has gone silent since.
+    pub(crate) fn fault(&self) -> Option<StoreError> {
+        self.server.has_fault.load(Relaxed).then(|| lock(&self.server.fault).clone())?
     }
 
     /// What the last check found.
@@ -99,7 +106,7 @@ impl Link {
         let (server, key_start) = (self.server.clone(), key_start.to_owned());
         let task = tokio::spawn(async move {
             let connected = server.connect(&key_start, limit).await;
-            server.is_unreachable.store(connected.is_err(), Relaxed);
+            server.set_fault(connected.as_ref().err().cloned());
             if connected.as_ref().err().and_then(cause).is_some_and(is_from_replica) {
                 server.dialer.leave_replica();
             }
@@ -119,11 +126,15 @@ impl Link {
         let mut exchange = session.connection.send(commands).map_err(describe_sent);
         // A silent connection is retired before the batcher frees this batch's place, at two
         // deadlines, so that the next batch takes a new one.
-        let replies = match within(deadline.saturating_mul(3) / 2, &mut exchange).await {
+        let patience = deadline.saturating_mul(3) / 2;
+        let replies = match within(patience, &mut exchange).await {
             Some(replies) => replies,
             None => {
-                self.retire(session);
-                Box::pin(in_time(LATE_ANSWER_WAIT, exchange)).await
+                if self.retire(session) {
+                    self.server.set_fault(Some(no_answer(patience)));
+                }
+                let late = Box::pin(in_time(LATE_ANSWER_WAIT, exchange)).await;
+                late.inspect(|_| self.server.set_fault(None))
             }
         };
         // A demoted primary keeps answering, so only a new connection can find the new one.
@@ -145,6 +156,12 @@ impl Link {
 }
 
 impl Server {
+    fn set_fault(&self, fault: Option<StoreError>) {
+        let mut known = lock(&self.fault);
+        self.has_fault.store(fault.is_some(), Relaxed);
+        *known = fault;
+    }
+
     /// Reaching the server and checking it get `limit` each.
     async fn connect(&self, key_start: &str, limit: Duration) -> Result<Arc<Session>, StoreError> {
         let reach = async {
