@@ -41,6 +41,15 @@ impl Redis {
         replica
     }
 
+    /// A Sentinel that calls the server on `port` `main`, with further lines of configuration.
+    pub fn sentinel(port: u16, lines: &str) -> Self {
+        let monitor = format!(
+            "sentinel monitor main 127.0.0.1 {port} 2\nsentinel down-after-milliseconds main 1000\n\
+             sentinel failover-timeout main 3000\n{lines}"
+        );
+        Self::launch(&monitor, &["--sentinel"])
+    }
+
     /// The one node of a Cluster, with every slot.
     pub fn cluster_of_one(lines: &str) -> Self {
         let node = Self::cluster_node(lines);
@@ -195,38 +204,55 @@ impl RedisCluster {
 
     /// Its URL, naming every node.
     pub fn url(&self) -> String {
-        let nodes: Vec<_> =
-            self.nodes.iter().map(|node| format!("127.0.0.1:{}", node.port)).collect();
-        format!("redis+cluster://{}", nodes.join(","))
+        format!("redis+cluster://{}", addresses(&self.nodes))
     }
 }
 
-/// A primary named `main`, its replica, and one sentinel.
+/// A primary named `main`, its replica, and three Sentinels.
 #[derive(Debug)]
 pub struct RedisSentinel {
     /// The first primary.
     pub primary: Redis,
     /// The one that takes over.
     pub replica: Redis,
-    /// The one that decides.
-    pub sentinel: Redis,
+    /// Any two of them can start a failover.
+    pub sentinels: [Redis; 3],
 }
 
 impl RedisSentinel {
     /// A group that is ready to fail over.
     pub fn start() -> Self {
-        let primary = Redis::start();
-        let replica = Redis::replica_of(&primary);
-        let monitor = format!(
-            "sentinel monitor main 127.0.0.1 {} 1\nsentinel down-after-milliseconds main 1000\n\
-             sentinel failover-timeout main 3000",
-            primary.port,
-        );
-        let sentinel = Redis::launch(&monitor, &["--sentinel"]);
-        wait_until("the sentinel knows the replica", || {
-            let replicas: Vec<Vec<String>> = sentinel.run("SENTINEL REPLICAS main");
-            replicas.iter().flatten().any(|word| word == "ok")
-        });
-        Self { primary, replica, sentinel }
+        Self::with_config("")
     }
+
+    /// The same, with further lines of configuration for the first primary.
+    pub fn with_config(lines: &str) -> Self {
+        let primary = Redis::with_config(lines);
+        let replica = Redis::replica_of(&primary);
+        let sentinels = [(); 3].map(|()| Redis::sentinel(primary.port, ""));
+        wait_until("the Sentinels know the replica and each other", || {
+            sentinels.iter().all(|sentinel| {
+                let replicas: Vec<Vec<String>> = sentinel.run("SENTINEL REPLICAS main");
+                let others: Vec<Vec<String>> = sentinel.run("SENTINEL SENTINELS main");
+                replicas.iter().flatten().any(|word| word == "ok") && others.len() == 2
+            })
+        });
+        Self { primary, replica, sentinels }
+    }
+
+    /// Its URL, naming every Sentinel.
+    pub fn url(&self) -> String {
+        format!("redis+sentinel://{}/main", addresses(&self.sentinels))
+    }
+
+    /// How many Sentinels have switched to the replica.
+    pub fn sentinels_switched(&self) -> usize {
+        let port = self.replica.port.to_string();
+        let primary = |sentinel: &Redis| sentinel.run::<Vec<String>>("SENTINEL MASTER main");
+        self.sentinels.iter().filter(|sentinel| primary(sentinel).contains(&port)).count()
+    }
+}
+
+fn addresses(servers: &[Redis]) -> String {
+    Vec::from_iter(servers.iter().map(|server| format!("127.0.0.1:{}", server.port))).join(",")
 }

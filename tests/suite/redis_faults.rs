@@ -2,6 +2,7 @@
 
 pub(crate) mod answers;
 mod frozen_node;
+mod sentinel;
 
 use std::{
     sync::{Arc, Mutex},
@@ -37,17 +38,20 @@ struct Seen {
 /// Callers that check without pause, for a minute at most.
 struct Load {
     seen: Arc<Mutex<[Seen; CALLERS]>>,
+    /// Beside the callers' rule, it has one named `few`, with a limit of 5.
+    limiter: Limiter,
     runtime: Runtime,
 }
 
 impl Load {
     fn start(store: RedisStore, deadline: Duration) -> Self {
-        let rules = api(Rule::fixed_window(PLENTY, "366d")).build().unwrap();
-        let limiter = Limiter::builder(rules).store(store).deadline(deadline).build();
-        let load = Self { seen: Arc::default(), runtime: Runtime::new().unwrap() };
+        let rules = api(Rule::fixed_window(PLENTY, "366d")).rule("few", Rule::new(5, "366d"));
+        let limiter =
+            Limiter::builder(rules.build().unwrap()).store(store).deadline(deadline).build();
+        let load = Self { seen: Arc::default(), limiter, runtime: Runtime::new().unwrap() };
         let started = Instant::now();
         for caller in 0..CALLERS {
-            let (seen, limiter) = (load.seen.clone(), limiter.clone());
+            let (seen, limiter) = (load.seen.clone(), load.limiter.clone());
             load.runtime.spawn(async move {
                 while started.elapsed() < Duration::from_secs(60) {
                     let asked = Instant::now();
@@ -180,25 +184,11 @@ fn maxmemory_reached() {
 #[test]
 #[ignore = "needs redis-server: run tests/run.sh"]
 fn a_sentinel_failover() {
-    use deadpool_redis::sentinel::{Config, SentinelServerType};
     for signal in ["KILL", "STOP"] {
         let group = RedisSentinel::start();
-        let config = Config::from_urls(
-            vec![group.sentinel.url()],
-            "main".into(),
-            SentinelServerType::Master,
-        );
-        let load = Load::start(
-            RedisStore::from_sentinel_pool(
-                config.create_pool(Some(deadpool_redis::Runtime::Tokio1)).unwrap(),
-            ),
-            DEADLINE,
-        );
+        let load = Load::start(sentinel::pooled(&group, None), DEADLINE);
         group.primary.process.signal(signal);
-        wait_until("the replica has taken over", || {
-            let primary: Vec<String> = group.sentinel.run("SENTINEL MASTER main");
-            primary.contains(&group.replica.port.to_string())
-        });
+        wait_until("the replica has taken over", || group.sentinels_switched() > 0);
         load.assert_recovers();
     }
 }

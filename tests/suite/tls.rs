@@ -39,6 +39,18 @@ impl Certificates {
         )
     }
 
+    /// The same for `localhost.pem`, on a server that wants a client certificate from `ca.pem`.
+    fn mutual_settings(&self, port: u16) -> String {
+        let settings = self.settings("localhost", port);
+        format!("{settings}tls-ca-cert-file {}\ntls-auth-clients yes\n", self.path("ca.pem"))
+    }
+
+    /// `url` with `ca.pem` as its `cacert`, and these files as its `cert` and `key`.
+    fn mutual_url(&self, url: &str, cert: &str, key: &str) -> String {
+        let [ca, cert, key] = ["ca.pem", cert, key].map(|file| self.path(file));
+        format!("{url}?cacert={ca}&cert={cert}&key={key}")
+    }
+
     async fn connect(&self, url: &str, trusted: &str) -> Result<(), String> {
         let url = format!("{url}?cacert={}", self.path(trusted));
         RedisStore::connect(&url).await.map(drop).map_err(|error| error.to_string())
@@ -91,6 +103,73 @@ async fn a_cluster_that_announces_addresses_is_checked_under_the_name_in_its_url
 }
 
 #[tokio::test]
+#[ignore = "needs redis-server and openssl: run tests/run.sh"]
+async fn a_client_certificate_is_shown_and_a_missing_or_wrong_one_is_named() {
+    let certificates = Certificates::new();
+    let [plain, old, guarded, node, sentinels @ ..] = [(); 7].map(|()| free_port());
+    let settings = |port, more| format!("{}{more}", certificates.mutual_settings(port));
+    let _servers = [
+        Redis::with_config(&settings(plain, "")),
+        Redis::with_config(&settings(old, "tls-protocols TLSv1.2")),
+        Redis::with_config(&settings(guarded, "requirepass pw")),
+        Redis::cluster_of_one(&settings(node, "tls-cluster yes\ncluster-announce-ip 127.0.0.1")),
+    ];
+    let _sentinels =
+        sentinels.map(|port| Redis::sentinel(plain, &settings(port, "tls-replication yes")));
+    let sentinels = sentinels.map(|port| format!("localhost:{port}")).join(",");
+    for url in [
+        format!("rediss://localhost:{plain}"),
+        format!("rediss://localhost:{old}"),
+        format!("rediss://:pw@localhost:{guarded}"),
+        format!("rediss+cluster://localhost:{node}"),
+        format!("rediss+sentinel://{sentinels}/main"),
+    ] {
+        let connect = async |cert, key| {
+            let store = RedisStore::connect(&certificates.mutual_url(&url, cert, key)).await;
+            store.map(drop).map_err(|error| error.to_string())
+        };
+        connect("localhost.pem", "localhost.key").await.unwrap();
+        assert_rejected(certificates.connect(&url, "own.pem").await);
+        for (connected, words) in [
+            (certificates.connect(&url, "ca.pem").await, "?cert=PATH&key=PATH"),
+            (connect("own.pem", "own.key").await, "a CA that the server trusts"),
+            (connect("localhost.pem", "own.key").await, "not a certificate and its key"),
+            (connect("localhost.pem", "localhost.pem").await, "no unencrypted private key"),
+            (connect("absent.pem", "own.key").await, "absent.pem"),
+        ] {
+            let error = connected.unwrap_err();
+            assert!(error.contains(words), "{url}: {error}");
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server and openssl: run tests/run.sh"]
+async fn renewed_files_are_read_at_the_next_connection_and_errors_give_the_present_cause() {
+    let (certificates, renewed, port) = (Certificates::new(), Certificates::new(), free_port());
+    let mut redis = Redis::with_config(&certificates.mutual_settings(port));
+    let url = format!("rediss://localhost:{port}");
+    let url = certificates.mutual_url(&url, "localhost.pem", "localhost.key");
+    let store = RedisStore::connect(&url).await.unwrap();
+    let assert_cause = async |words| {
+        let error = store.clone().verified().await.unwrap_err();
+        assert!(error.to_string().contains(words), "{error}");
+    };
+    let renew = |file| std::fs::copy(renewed.path(file), certificates.path(file)).unwrap();
+
+    redis.process.kill();
+    store.clone().verified().await.unwrap_err();
+    assert_cause("refused").await;
+    let _redis = Redis::with_config(&renewed.mutual_settings(port));
+    assert_cause("invalid peer certificate").await;
+    renew("ca.pem");
+    assert_cause("client certificate").await;
+    renew("localhost.pem");
+    renew("localhost.key");
+    store.verified().await.unwrap();
+}
+
+#[tokio::test]
 #[ignore = "needs postgresql and openssl: run tests/run.sh"]
 async fn postgres_checks_its_certificate_when_the_url_asks() {
     let (certificates, mut postgres) = (Certificates::new(), Postgres::start());
@@ -108,6 +187,11 @@ async fn postgres_checks_its_certificate_when_the_url_asks() {
 fn a_certificate_on_a_plain_url_is_refused() {
     let error = RedisStore::connect_lazy("redis://localhost?cacert=ca.pem").unwrap_err();
     assert_eq!(error.kind(), StoreErrorKind::Config);
+    for (url, words) in
+        [("redis://localhost?cert=a&key=b", "rediss://"), ("rediss://localhost?cert=a", "both")]
+    {
+        assert!(RedisStore::connect_lazy(url).unwrap_err().to_string().contains(words));
+    }
 }
 
 #[test]

@@ -13,7 +13,7 @@ use std::{
 };
 
 use futures_util::future::{join_all, select_ok};
-use redis::{ConnectionAddr, RedisError, Value};
+use redis::{RedisError, Value};
 use tidegate_core::{Readings, StoreError, StoreErrorKind};
 use tidegate_lua::{Job, Prefix, hash_tag};
 use tidegate_store::{
@@ -226,9 +226,7 @@ impl Cluster {
 
     fn member(&self, map: &mut Map, address: Address) -> Arc<Member> {
         let join = |address: &Address| {
-            let Endpoint { info, tls } = self.template.clone();
-            let info = info.set_addr(ConnectionAddr::Tcp(address.0.clone(), address.1));
-            let link = Link::new(Arc::new(Endpoint { info, tls }), self.findings.clone());
+            let link = Link::new(Arc::new(self.template.at(address)), self.findings.clone());
             Arc::new(Member { address: address.clone(), queue: Batcher::new(Node::new(link)) })
         };
         map.members.entry(address).or_insert_with_key(join).clone()

@@ -2,16 +2,16 @@
 
 use std::{any::Any, time::Duration};
 
-use deadpool::managed::Manager as _;
-use deadpool_redis::{Pool, PoolError, sentinel};
+use deadpool_redis::{Pool, PoolError};
 use redis::{
-    AsyncConnectionConfig, Client, ConnectionInfo, Pipeline, RedisResult, Value,
+    AsyncConnectionConfig, Client, ConnectionAddr, ConnectionInfo, Pipeline, RedisResult, Value,
     aio::{ConnectionLike, MultiplexedConnection},
 };
 use tidegate_core::{BoxFuture, StoreError};
 
 use crate::{
     error::{describe, unavailable},
+    target::Address,
     tls::Tls,
 };
 
@@ -26,7 +26,7 @@ impl<C: ConnectionLike + Clone + Send + Sync> Connection for C {
     }
 }
 
-type Dialing<'a> = BoxFuture<'a, Result<Box<dyn Connection>, StoreError>>;
+pub(crate) type Dialing<'a> = BoxFuture<'a, Result<Box<dyn Connection>, StoreError>>;
 
 /// Makes connections to one server.
 pub(crate) trait Dialer: Send + Sync + 'static {
@@ -34,10 +34,20 @@ pub(crate) trait Dialer: Send + Sync + 'static {
 
     /// The last connection led to a replica, so the next must be a new one.
     fn leave_replica(&self) {}
+
+    /// How often the primary has moved. A connection from before a move leads to the wrong server.
+    fn moves(&self) -> u64 {
+        0
+    }
+
+    /// How long a dial may spend on finding the server, beside the time to connect to it.
+    fn time_to_find(&self) -> Duration {
+        Duration::ZERO
+    }
 }
 
 /// Calls have the limiter's deadline, which may be longer than a connection's own.
-fn without_timeout(mut connection: MultiplexedConnection) -> Box<dyn Connection> {
+pub(crate) fn without_timeout(mut connection: MultiplexedConnection) -> Box<dyn Connection> {
     connection.set_response_timeout(Duration::from_secs(3_600));
     Box::new(connection)
 }
@@ -47,6 +57,14 @@ fn without_timeout(mut connection: MultiplexedConnection) -> Box<dyn Connection>
 pub(crate) struct Endpoint {
     pub(crate) info: ConnectionInfo,
     pub(crate) tls: Option<Tls>,
+}
+
+impl Endpoint {
+    /// Another server, with the same credentials and TLS settings.
+    pub(crate) fn at(&self, (host, port): &Address) -> Self {
+        let Self { info, tls } = self.clone();
+        Self { info: info.set_addr(ConnectionAddr::Tcp(host.clone(), *port)), tls }
+    }
 }
 
 impl Dialer for Endpoint {
@@ -100,12 +118,5 @@ impl Dialer for Pool {
     /// The pool's idle connections lead to that replica too.
     fn leave_replica(&self) {
         self.retain(|_, _| false);
-    }
-}
-
-impl Dialer for sentinel::Pool {
-    /// Not a pooled connection: after a failover those still lead to the old primary.
-    fn dial(&self) -> Dialing<'_> {
-        Box::pin(async { self.manager().create().await.map(without_timeout).map_err(describe) })
     }
 }

@@ -86,6 +86,9 @@ pub(crate) fn describe(error: RedisError) -> StoreError {
         (Some("NOAUTH" | "WRONGPASS"), _) | (_, ErrorKind::AuthenticationFailed) => {
             (Denied, "check the user and the password")
         }
+        (Some("NOPERM"), _) if text.contains("'role'") => {
+            (Denied, "a Sentinel pool asks the primary for its role, so give the user +role")
+        }
         (Some("NOPERM"), _) => (
             Denied,
             "let the user run scripts, and read, write and delete the keys under the prefix",

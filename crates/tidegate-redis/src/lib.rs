@@ -7,6 +7,8 @@ mod dial;
 mod error;
 mod link;
 mod node;
+mod sentinel;
+mod sentinel_pool;
 mod single;
 mod target;
 #[cfg_attr(not(feature = "tls"), path = "no_tls.rs")]
@@ -23,6 +25,8 @@ use check::{Findings, Layout};
 use cluster::Cluster;
 use dial::{Dialer, Lent};
 use redis::aio::ConnectionLike;
+use sentinel::Sentinels;
+use sentinel_pool::SentinelPool;
 use single::Single;
 use target::Target;
 use tidegate_core::{BoxFuture, Op, Readings, StoreError};
@@ -48,8 +52,11 @@ const FIRST_CALL_DEADLINE: Duration = Duration::from_secs(5);
 /// |---|---|
 /// | `redis://user:password@host:6379/2` | One endpoint; all but the host is optional |
 /// | `redis+cluster://user:password@host:port,host:port` | A Cluster, from any of its nodes |
-/// | `rediss://…`, `rediss+cluster://…` | The same over TLS, with the system's root certificates |
+/// | `redis+sentinel://user:password@host:port,host:port/NAME/2` | The primary that these Sentinels call `NAME`; the user and the database are the primary's |
+/// | `redis+sentinel://…?sentinel_username=…&sentinel_password=…` | The same, where the Sentinels want a login |
+/// | `rediss://…`, `rediss+cluster://…`, `rediss+sentinel://…` | The same over TLS, with the system's root certificates |
 /// | `rediss://…?cacert=/etc/redis/ca.pem` | The same with a private CA or a self-signed certificate |
+/// | `rediss://…?cert=/etc/redis/app.pem&key=/etc/redis/app.key` | The same with a client certificate |
 ///
 /// TLS needs the feature `tls-aws-lc-rs`, `tls-ring` or `tls`.
 #[derive(Clone)]
@@ -83,15 +90,15 @@ impl RedisStore {
     ///
     /// # Errors
     ///
-    /// If the URL or its `cacert` file cannot be read, or it needs TLS and the build has none.
+    /// If the URL or a file that it names cannot be read, or it needs TLS and the build has none.
     pub fn connect_lazy(url: &str) -> Result<Self, StoreError> {
-        let Target { endpoint, cluster_seeds } = Target::parse(url)?;
-        if cluster_seeds.is_empty() {
-            return Ok(Self::over(endpoint));
-        }
-        Ok(Self::on(Findings::of_cluster(), move |findings| {
-            Servers::Cluster(Cluster::new(endpoint.clone(), cluster_seeds.clone(), findings))
-        }))
+        Ok(match Target::parse(url)? {
+            Target::Single(endpoint) => Self::over(move || endpoint.clone()),
+            Target::Sentinel(group) => Self::over(move || Sentinels::watch(group.clone())),
+            Target::Cluster(template, seeds) => Self::on(Findings::of_cluster(), move |findings| {
+                Servers::Cluster(Cluster::new(template.clone(), seeds.clone(), findings))
+            }),
+        })
     }
 
     /// Uses your own connection to one endpoint. A `ConnectionManager` comes back after an outage,
@@ -103,18 +110,19 @@ impl RedisStore {
     pub fn from_connection(
         connection: impl ConnectionLike + Clone + Send + Sync + 'static,
     ) -> Self {
-        Self::over(Lent(connection))
+        Self::over(move || Lent(connection.clone()))
     }
 
     /// Takes one connection out of your pool for good, and another whenever that one fails. If it
     /// leads to a replica, the pool's idle connections are closed too.
     pub fn from_pool(pool: deadpool_redis::Pool) -> Self {
-        Self::over(pool)
+        Self::over(move || pool.clone())
     }
 
-    /// Asks your pool's sentinels for the primary, at first and after every failure.
+    /// Asks your pool's Sentinels for the primary, and follows a failover. The user needs `+role`.
+    /// A `redis+sentinel://` URL needs no pool, and does not wait for a silent Sentinel.
     pub fn from_sentinel_pool(pool: deadpool_redis::sentinel::Pool) -> Self {
-        Self::over(pool)
+        Self::over(move || SentinelPool::new(pool.clone()))
     }
 
     /// Starts every key with `prefix` in place of `tidegate`, so that apps that share a server do
@@ -143,10 +151,10 @@ impl RedisStore {
         Ok(self)
     }
 
-    fn over(dialer: impl Dialer) -> Self {
-        let dialer = Arc::new(dialer);
+    /// One endpoint, with a dialer for each runtime.
+    fn over<D: Dialer>(dialer: impl Fn() -> D + Send + Sync + 'static) -> Self {
         Self::on(Findings::default(), move |findings| {
-            Servers::Single(Single::new(dialer.clone(), findings))
+            Servers::Single(Single::new(Arc::new(dialer()), findings))
         })
     }
 

@@ -56,6 +56,8 @@ struct Server {
 struct State {
     current: Option<Connecting>,
     last_used: Option<Instant>,
+    /// The dialer's count when `current` began.
+    moves: u64,
 }
 
 impl Link {
@@ -89,7 +91,9 @@ impl Link {
         let connecting = {
             let (mut state, now) = (lock(&self.state), Instant::now());
             let was_idle = state.last_used.replace(now).is_some_and(|last| now - last >= IDLE);
-            let current = state.current.take().filter(|current| {
+            let moves = self.server.dialer.moves();
+            let has_moved = std::mem::replace(&mut state.moves, moves) != moves;
+            let current = state.current.take().filter(|_| !has_moved).filter(|current| {
                 current.clone().now_or_never().is_none_or(|connected| {
                     connected.is_ok_and(|session| !was_idle || !session.is_closed())
                 })
@@ -162,13 +166,11 @@ impl Server {
         *known = fault;
     }
 
-    /// Reaching the server and checking it get `limit` each.
+    /// Reaching the server, greeting it and checking it get `limit` each.
     async fn connect(&self, key_start: &str, limit: Duration) -> Result<Arc<Session>, StoreError> {
-        let reach = async {
-            let connection = self.dialer.dial().await?;
-            greet(&*connection).await.map(|()| connection)
-        };
-        let connection = in_time(limit, reach).await?;
+        let time_to_dial = limit.saturating_add(self.dialer.time_to_find());
+        let connection = in_time(time_to_dial, self.dialer.dial()).await?;
+        in_time(limit, greet(&*connection)).await?;
         let layout = in_time(limit, self.findings.check(&*connection, key_start)).await?;
         self.is_checked.store(true, Release);
         Ok(Arc::new(Session { connection, layout }))

@@ -3,11 +3,13 @@
 use redis::{AsyncConnectionConfig, ConnectionInfo, aio::MultiplexedConnection};
 use tidegate_core::StoreError;
 
+use crate::target::{Address, TlsFiles};
+
 #[derive(Clone)]
 pub(crate) enum Tls {}
 
 impl Tls {
-    pub(crate) fn new(_: Option<&str>, _: &[(String, u16)]) -> Result<Self, StoreError> {
+    pub(crate) fn new(_: TlsFiles, _: &[Address]) -> Result<Self, StoreError> {
         Err(tidegate_store::tls::missing())
     }
 
