@@ -101,7 +101,9 @@ impl Link {
             let current = current.unwrap_or_else(|| self.start_connecting(key_start, deadline));
             state.current.insert(current).clone()
         };
-        in_time(deadline, connecting).await.map_err(StoreError::unsent)
+        // Where every attempt takes longer than a call can wait, the last one has the cause.
+        let too_slow = || Err(self.fault().unwrap_or_else(|| no_answer(deadline)));
+        within(deadline, connecting).await.unwrap_or_else(too_slow).map_err(StoreError::unsent)
     }
 
     /// Connects in a task of its own, which outlives the deadline of the call that needed it.

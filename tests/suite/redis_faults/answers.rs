@@ -131,3 +131,15 @@ async fn a_split_call_may_have_run_if_any_charge_may_be_left() {
     assert!(may_have_run(|op| op == Op::Charge).await);
     assert!(may_have_run(|op| op != Op::Charge).await);
 }
+
+#[tokio::test]
+#[ignore = "needs redis-server: run tests/run.sh"]
+async fn a_cause_that_shows_only_after_the_deadline_reaches_later_calls() {
+    let redis = Redis::with_config("requirepass s3cret");
+    let relay = Relay::to(redis.port, DEADLINE);
+    let store = RedisStore::connect_lazy(&relay.url("redis")).unwrap();
+    let error = async || store.run(&charge_on([0], DEADLINE)).await.unwrap_err().kind();
+    assert_eq!(error().await, StoreErrorKind::Timeout);
+    sleep(6 * DEADLINE).await;
+    assert_eq!(error().await, StoreErrorKind::Denied);
+}
