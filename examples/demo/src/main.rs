@@ -15,7 +15,8 @@ struct Options {
     /// Where to listen
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:3000")]
     listen: String,
-    /// memory, redis://…, redis+cluster://host:port,…, postgres://… or vercel-kv (from the environment)
+    /// memory, redis://…, redis+cluster://host:port,…, redis+sentinel://host:port,…/NAME,
+    /// postgres://… or vercel-kv (from the environment)
     #[arg(long, value_name = "URL", default_value = "memory")]
     store: String,
     /// A rules file to try, which is followed as it changes; every path then answers 200
@@ -29,12 +30,13 @@ async fn limiter(rules: Rules, store: &str) -> Result<Limiter, Box<dyn Error>> {
         "memory" => limiter,
         "vercel-kv" => limiter.store(VercelKvStore::from_env()?.verified().await?),
         url if url.starts_with("postgres") => limiter.store(PostgresStore::connect(url).await?),
-        url if url.starts_with("redis") => limiter.store(RedisStore::connect(url).await?),
+        url if url.starts_with("redis") => {
+            limiter.store(RedisStore::connect_lazy(url)?.verified().await?)
+        }
         _ => {
-            return Err(
-                "--store is memory, vercel-kv, or a redis://, redis+cluster:// or postgres:// URL"
-                    .into(),
-            );
+            return Err("--store is memory, vercel-kv, or a redis://, redis+cluster://, \
+                redis+sentinel:// or postgres:// URL"
+                .into());
         }
     };
     Ok(limiter.build())

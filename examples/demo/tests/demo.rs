@@ -4,7 +4,9 @@ use std::process::{Command, Stdio};
 
 use futures_util::future::join_all;
 use reqwest::RequestBuilder;
-use tidegate_tests::{Postgres, Process, Redis, RedisCluster, RestFront, TOKEN, free_port};
+use tidegate_tests::{
+    Postgres, Process, Redis, RedisCluster, RedisSentinel, RestFront, TOKEN, free_port,
+};
 
 struct Demo {
     _process: Process,
@@ -90,11 +92,31 @@ async fn a_rules_file_guards_every_path_and_a_bad_one_is_named() {
 }
 
 #[tokio::test]
+async fn a_rules_file_may_have_calendar_quotas() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let rules = "[rules.api]\nlimit = 3\nperiod = 'month'\ntime_zone = 'Asia/Tokyo'";
+    std::fs::write(&file, rules).unwrap();
+    let demo = Demo::start(command(&["--config"]).arg(file.path()));
+    assert_eq!(passed((0..5).map(|_| demo.post("/"))).await, 3);
+}
+
+#[test]
+#[ignore = "needs redis-server: run tests/run.sh"]
+fn a_redis_user_who_may_not_write_its_keys_stops_the_start() {
+    let redis = Redis::with_config("user default on nopass ~shop:* +@all");
+    // An address that is taken ends a demo that gets as far as listening.
+    let taken = format!("127.0.0.1:{}", redis.port);
+    let output = command(&["--store", &redis.url(), "--listen", &taken]).output().unwrap();
+    let error = String::from_utf8_lossy(&output.stderr);
+    assert!(!output.status.success() && error.contains("keys under the prefix"), "{error}");
+}
+
+#[tokio::test]
 #[ignore = "needs redis-server and postgresql: run tests/run.sh"]
 async fn four_processes_racing_on_one_key_admit_exactly_the_limit() {
     let (redis, cluster, front) = (Redis::start(), RedisCluster::start(), RestFront::start());
-    let postgres = Postgres::start();
-    for store in [&redis.url(), &cluster.url(), &postgres.url(), "vercel-kv"] {
+    let (postgres, group) = (Postgres::start(), RedisSentinel::start());
+    for store in [&redis.url(), &cluster.url(), &group.url(), &postgres.url(), "vercel-kv"] {
         let start = |()| {
             Demo::start(
                 command(&["--store", store])
