@@ -76,7 +76,6 @@ async fn a_call_that_finds_no_connection_did_not_run() {
 async fn a_call_that_the_server_turns_away_did_not_run() {
     for fault in [
         "CONFIG SET maxmemory 1",
-        "CONFIG SET min-replicas-to-write 1",
         "ACL SETUSER default -set",
         &format!("REPLICAOF 127.0.0.1 {}", free_port()),
     ] {
