@@ -147,7 +147,8 @@ impl Link {
         let is_demoted = replies.iter().flatten().any(
             |reply| matches!(reply, Value::ServerError(error) if is_from_replica(&error.clone().into())),
         );
-        if (replies.is_err() || is_demoted) && self.retire(session) && is_demoted {
+        let was_retired = (replies.is_err() || is_demoted) && self.retire(session);
+        if was_retired && is_demoted {
             self.server.dialer.leave_replica();
         }
         replies

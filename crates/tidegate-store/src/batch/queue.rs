@@ -132,12 +132,9 @@ impl<C: Abandon> Queue<C> {
         ticket.number >= self.departures[ticket.lane]
     }
 
-    fn pop_if(
-        &mut self,
-        lane: usize,
-        test: impl FnOnce(&mut Place<C>) -> bool,
-    ) -> Option<Place<C>> {
-        let place = self.lanes[lane].pop_front_if(test)?;
+    fn pop_if(&mut self, lane: usize, test: impl FnOnce(&Place<C>) -> bool) -> Option<Place<C>> {
+        self.lanes[lane].front().filter(|place| test(place))?;
+        let place = self.lanes[lane].pop_front()?;
         self.departures[lane] += 1;
         self.work_waiting -= place.work;
         if let Entry::Occupied(mut held) = self.flows.entry(place.flow) {
