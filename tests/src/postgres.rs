@@ -83,10 +83,32 @@ impl Postgres {
         server
     }
 
+    /// Starts a standby, for which every commit on this server then waits.
+    pub fn synchronous_standby(&self) -> Self {
+        let (home, port) = (Home::new(), free_port());
+        let mut backup = home.command("pg_basebackup");
+        backup.args(["-D", "data", "-R", "--checkpoint=fast", "--no-sync", "-d", &self.url()]);
+        let made = backup.output().unwrap();
+        assert!(made.status.success(), "{made:?}");
+        let standby = Self { port, process: Self::launch(&home, port), home };
+        standby.wait_until_ready();
+        self.run("ALTER SYSTEM SET synchronous_standby_names = '*'");
+        self.run("SELECT pg_reload_conf()");
+        let state = || self.run("SELECT sync_state FROM pg_stat_replication");
+        wait_until("the standby is synchronous", || state() == "sync");
+        standby
+    }
+
+    /// The process ID of the postmaster, which accepts connections.
+    pub fn postmaster(&self) -> u32 {
+        self.process.id()
+    }
+
     fn launch(home: &Home, port: u16) -> Process {
         let mut command = home.command("postgres");
         command.args(["-D", "data", "-h", "127.0.0.1", "-k", "", "-p", &port.to_string()]);
-        Process::listening(command.stderr(Stdio::null()), port)
+        // A backend that is terminated while it waits for a standby prints a prompt.
+        Process::listening(command.stdout(Stdio::null()).stderr(Stdio::null()), port)
     }
 
     fn wait_until_ready(&self) {
@@ -156,6 +178,8 @@ impl Drop for Postgres {
 pub struct PgBouncer {
     /// Its URL, for the superuser.
     pub url: String,
+    /// Where it listens.
+    pub port: u16,
     _process: Process,
     _home: Home,
 }
@@ -174,6 +198,6 @@ impl PgBouncer {
         home.write("pgbouncer.ini", &config);
         let mut command = home.command("pgbouncer");
         let process = Process::listening(command.arg("pgbouncer.ini").stderr(Stdio::null()), port);
-        Self { url: url_at(port), _process: process, _home: home }
+        Self { url: url_at(port), port, _process: process, _home: home }
     }
 }
