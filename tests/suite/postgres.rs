@@ -1,5 +1,9 @@
 //! `PostgresStore` on a real server, healthy and failing.
 
+mod connecting;
+mod connections;
+mod failures;
+
 use std::{
     process::{Command, Stdio},
     sync::{Arc, Mutex},
@@ -7,10 +11,10 @@ use std::{
 };
 
 use futures_util::future::{join_all, try_join_all};
-use sqlx::postgres::PgPoolOptions;
+use sqlx::{Connection, PgConnection, postgres::PgPoolOptions};
 use tidegate::{
-    Limiter, ManualClock, OnStoreError, PostgresStore, Rule, RulesBuilder,
-    store::{StoreErrorKind, conformance},
+    Key, Limiter, ManualClock, OnStoreError, PostgresStore, Quota, Rule, RulesBuilder,
+    store::{Ask, Call, Item, Op, Store, StoreError, StoreErrorKind, conformance},
 };
 use tidegate_tests::{PgBouncer, Postgres, Relay, repository, wait_until};
 use tokio::{runtime::Runtime, time::sleep};
@@ -38,6 +42,31 @@ fn limiter_at(url: &str, rules: RulesBuilder) -> Limiter {
 
 fn number(postgres: &Postgres, sql: &str) -> u64 {
     postgres.run(sql).parse().unwrap()
+}
+
+/// Runs `op` with a cost of 1 straight on the store, and gives how much the key has then used.
+async fn call(
+    store: &PostgresStore,
+    op: Op,
+    key: u32,
+    deadline: Duration,
+) -> Result<u32, StoreError> {
+    let quota = Quota::fixed_window(PLENTY, Duration::from_secs(366 * 86_400)).unwrap();
+    let item = Item { rule: "api".into(), key: Key::new(key).digest(), ask: Ask::new(quota, 1) };
+    let readings = store.run(&Call::new(op, [item], None, deadline)).await?;
+    Ok(PLENTY - readings[0].outcome(&quota, 1).remaining())
+}
+
+async fn charge(store: &PostgresStore, key: u32) -> Result<u32, StoreError> {
+    call(store, Op::Charge, key, PATIENT).await
+}
+
+/// A session of the app's, which has run `sql` and stays open.
+async fn session(postgres: &Postgres, sql: &'static str) -> PgConnection {
+    let url = format!("{}?application_name=app", postgres.url());
+    let mut session = PgConnection::connect(&url).await.unwrap();
+    sqlx::raw_sql(sql).execute(&mut session).await.unwrap();
+    session
 }
 
 #[tokio::test]
@@ -183,6 +212,23 @@ async fn under_key_churn_the_table_levels_off_and_keeps_its_live_rows() {
     assert_eq!(passes(&limiter, 3).await, 2);
 }
 
+#[tokio::test]
+#[ignore = "needs postgresql: run tests/run.sh"]
+async fn beside_an_old_snapshot_a_charge_leaves_one_row_version_and_a_peek_none() {
+    let postgres = Postgres::start();
+    postgres.run("CREATE EXTENSION pageinspect");
+    let store = PostgresStore::connect_lazy(&postgres.url()).unwrap();
+    let _report = session(&postgres, "BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1").await;
+    let versions = "SELECT count(*) FROM heap_page_items(get_raw_page('tidegate_counters', 0))";
+    charge(&store, 0).await.unwrap();
+    let before = number(&postgres, versions);
+    for _ in 0..20 {
+        charge(&store, 0).await.unwrap();
+        call(&store, Op::Peek, 0, PATIENT).await.unwrap();
+    }
+    assert_eq!(number(&postgres, versions) - before, 20);
+}
+
 /// Callers, each with a key of its own, that check without pause for a minute at most.
 struct Load {
     /// Each caller's acknowledged and failed calls.
@@ -281,9 +327,8 @@ fn an_exhausted_pool_hangs_no_request() {
     let load = Load::start(runtime, PostgresStore::from_pool(pool.clone()));
 
     let apps_own = load.runtime.block_on(pool.acquire()).unwrap();
-    // Only a store that has lost its connections needs the pool.
     relay.cut();
-    load.until_all_fail();
+    load.assert_every_charge_counts_once();
     load.runtime.block_on(async { drop(apps_own) });
     load.assert_every_charge_counts_once();
 }

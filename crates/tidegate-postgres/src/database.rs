@@ -1,19 +1,30 @@
 //! One transaction for each batch: lock the rows, apply the calls, write what changed.
 
-use std::{sync::Mutex, time::Duration};
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
-use sqlx::{ConnectOptions, Error, PgConnection, PgPool, postgres::PgConnectOptions};
+use sqlx::Error;
 use tidegate_core::{Ask, Readings, StoreError};
 use tidegate_store::{
-    batch::{Limits, Transport, outlasting},
+    LATE_ANSWER_WAIT,
+    batch::{Limits, Transport},
+    deadline::within,
     lock,
 };
 
 use crate::{
-    error::{LOCK_TIMEOUT, UNDEFINED_TABLE, code, describe},
+    connections::{Connections, MAX_CONNECTIONS},
+    error::{LOCK_TIMEOUT, UNDEFINED_TABLE, code, describe, describe_commit, timed_out},
     rows::{Change, Id, Job, Rows},
-    sql::{self, Sweep},
+    source::Source,
+    sql::{self, Connection, Sweep},
 };
+
+/// How long past its deadline a call may still start to commit. It lets the server's own timeout
+/// arrive first, so that a locked table or a short pause costs no connection.
+pub(crate) const GRACE: Duration = Duration::from_secs(1);
 
 /// Each new row pays for a look at four, so at most about a quarter of the table is spent. Each
 /// commit pays for one, so the table also shrinks when no new keys come.
@@ -24,18 +35,8 @@ const LARGEST_SWEEP: usize = 4_096;
 const ROW_NANOS: u64 = 30_000;
 const LOG_ENTRY_NANOS: u64 = 250;
 
-/// Where connections come from.
-#[derive(Clone)]
-pub(crate) enum Source {
-    Url(Box<PgConnectOptions>),
-    Pool(PgPool),
-}
-
 pub(crate) struct Database {
-    source: Source,
-    /// A connection returns here only between transactions. One that fails or is given up is
-    /// closed, which rolls back what it had begun.
-    idle: Mutex<Vec<PgConnection>>,
+    connections: Arc<Connections>,
     /// Where the next sweep starts, and the rows that it has been paid for.
     owed: Mutex<Sweep>,
 }
@@ -46,56 +47,49 @@ impl Database {
     pub(crate) fn new(source: Source) -> Self {
         // The first commit sweeps, so that processes with short lives do their share.
         let owed = Sweep { from: fastrand::u128(..), rows: SMALLEST_SWEEP };
-        Self { source, idle: Mutex::default(), owed: Mutex::new(owed) }
+        Self { connections: Arc::new(Connections::new(source)), owed: Mutex::new(owed) }
     }
 
-    async fn transact(&self, jobs: &[Job], deadline: Duration) -> Result<Results, Error> {
-        let ids: Vec<Id> = jobs.iter().flat_map(|job| &job.ids).copied().collect();
-        let (mut connection, mut rows) = self.begin(ids, deadline).await?;
-        let results = jobs.iter().map(|job| rows.apply(job)).collect();
-        let added = rows.added();
-        match &rows.changes()[..] {
-            [] => sql::roll_back(&mut connection).await?,
-            // After a failure here the charges may stand, so they are never sent again.
-            changes => self.commit(&mut connection, changes, added).await?,
-        }
-        lock(&self.idle).push(connection);
-        Ok(results)
-    }
-
-    /// Nothing is committed yet, so this may try again: on a new connection if an idle one has
-    /// died or now leads to a standby, and after creating the table.
-    async fn begin(&self, ids: Vec<Id>, deadline: Duration) -> Result<(PgConnection, Rows), Error> {
-        let (mut idle, mut may_create) = (lock(&self.idle).pop(), true);
+    /// Nothing is committed yet, so this tries a second time: an idle connection may have died,
+    /// or lead to what is now a standby.
+    async fn begin(
+        &self,
+        jobs: &[Job],
+        deadline: Duration,
+    ) -> Result<(Connection, Rows), StoreError> {
+        let mut may_retry = true;
         loop {
-            let was_idle = idle.is_some();
-            let mut connection = match idle.take() {
-                Some(connection) => connection,
-                None => self.connect().await?,
-            };
-            match sql::lock(&mut connection, ids.clone(), deadline).await {
-                Ok(rows) => return Ok((connection, rows)),
-                Err(error) if may_create && code(&error) == UNDEFINED_TABLE => {
-                    sql::roll_back(&mut connection).await?;
-                    sql::create_table(&mut connection).await?;
-                    (idle, may_create) = (Some(connection), false);
+            let taken = within(time_left(jobs, Duration::ZERO), self.connections.take(deadline));
+            let mut connection = taken.await.ok_or_else(|| timed_out("a connection"))??;
+            let locking = lock_rows(&mut connection, jobs, deadline);
+            match within(time_left(jobs, GRACE), locking).await {
+                Some(Ok(rows)) => return Ok((connection, rows)),
+                Some(Err(error)) if code(&error) == LOCK_TIMEOUT => {
+                    self.roll_back(connection, jobs).await;
+                    return Err(describe(error));
                 }
-                Err(error) if was_idle && code(&error) != LOCK_TIMEOUT => {}
-                Err(error) => return Err(error),
+                Some(Err(_)) if may_retry => may_retry = false,
+                Some(Err(error)) => return Err(describe(error)),
+                None => {
+                    self.connections.close_idle();
+                    return Err(timed_out("the rows"));
+                }
             }
+            self.connections.close_idle();
         }
     }
 
-    async fn connect(&self) -> Result<PgConnection, Error> {
-        match &self.source {
-            Source::Url(options) => options.connect().await,
-            Source::Pool(pool) => Ok(pool.acquire().await?.detach()),
+    /// If this fails the connection is closed, which rolls back too.
+    async fn roll_back(&self, mut connection: Connection, jobs: &[Job]) {
+        if let Some(Ok(())) = within(time_left(jobs, GRACE), sql::roll_back(&mut connection)).await
+        {
+            self.connections.put_back(connection);
         }
     }
 
     async fn commit(
         &self,
-        connection: &mut PgConnection,
+        connection: &mut Connection,
         changes: &[Change],
         added: usize,
     ) -> Result<(), Error> {
@@ -114,6 +108,33 @@ impl Database {
     }
 }
 
+/// The time until the last of the jobs' deadlines, plus `extra`.
+fn time_left(jobs: &[Job], extra: Duration) -> Duration {
+    jobs.iter()
+        .map(|job| job.time_left(Duration::ZERO))
+        .max()
+        .unwrap_or_default()
+        .saturating_add(extra)
+}
+
+/// Begins a transaction that holds the jobs' rows, and creates the table if there is none.
+async fn lock_rows(
+    connection: &mut Connection,
+    jobs: &[Job],
+    deadline: Duration,
+) -> Result<Rows, Error> {
+    let ids = || jobs.iter().flat_map(|job| &job.ids).copied().collect::<Vec<Id>>();
+    let longest_wait = time_left(jobs, Duration::ZERO);
+    match sql::lock(connection, ids(), longest_wait, deadline).await {
+        Err(error) if code(&error) == UNDEFINED_TABLE => {
+            sql::roll_back(connection).await?;
+            sql::create_table(connection).await?;
+            sql::lock(connection, ids(), longest_wait, deadline).await
+        }
+        locked => locked,
+    }
+}
+
 impl Transport for Database {
     type Job = Job;
     type Error = StoreError;
@@ -123,7 +144,7 @@ impl Transport for Database {
         batch_calls: 256,
         batch_work: Duration::from_millis(16),
         // Each batch in flight has a connection.
-        in_flight: 2..=4,
+        in_flight: 2..=MAX_CONNECTIONS,
         gap: Duration::from_micros(500),
         per_round_trip: 4,
     };
@@ -137,7 +158,28 @@ impl Transport for Database {
     }
 
     async fn send(&self, jobs: &mut [Job], deadline: Duration) -> Result<Results, StoreError> {
-        let transaction = async { self.transact(jobs, deadline).await.map_err(describe) };
-        outlasting(deadline, transaction).await
+        let (mut connection, mut rows) = self.begin(jobs, deadline).await?;
+        let apply = |job: &Job| match job.time_left(GRACE) {
+            Duration::ZERO => Err(timed_out("the rows")),
+            _ => rows.apply(job),
+        };
+        let mut results: Results = jobs.iter().map(apply).collect();
+        let (added, changes) = (rows.added(), rows.changes());
+        if changes.is_empty() {
+            self.roll_back(connection, jobs).await;
+            return Ok(results);
+        }
+        let commit = self.commit(&mut connection, &changes, added);
+        let failure = match within(time_left(jobs, LATE_ANSWER_WAIT), commit).await {
+            Some(Ok(())) => {
+                self.connections.put_back(connection);
+                return Ok(results);
+            }
+            Some(Err(error)) => describe_commit(error),
+            None => timed_out("a commit, as when a synchronous standby is down").unanswered(),
+        };
+        // A call that has failed already was no part of the commit.
+        results.iter_mut().filter(|it| it.is_ok()).for_each(|it| *it = Err(failure.clone()));
+        Ok(results)
     }
 }

@@ -1,16 +1,21 @@
 //! Tidegate's store for PostgreSQL. Applications depend on `tidegate` with its `postgres` feature.
 
+mod connections;
 mod database;
 mod error;
 mod rows;
+mod source;
 mod sql;
+#[cfg(feature = "tls")]
+mod tls;
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use database::{Database, Source};
+use database::{Database, GRACE};
 use rows::Job;
-use sqlx::{ConnectOptions, PgPool, postgres::PgConnectOptions};
-use tidegate_core::{BoxFuture, Readings, StoreError, StoreErrorKind};
+use source::Source;
+use sqlx::PgPool;
+use tidegate_core::{BoxFuture, Readings, StoreError};
 use tidegate_store::{
     Call, Store,
     batch::{Batcher, PerRuntime, in_time},
@@ -22,7 +27,7 @@ const FIRST_CALL_DEADLINE: Duration = Duration::from_secs(10);
 /// once it has been committed.
 ///
 /// The store needs the feature `postgres` and a Tokio runtime. Its clones on one runtime share up to
-/// four connections.
+/// four connections, and open a fifth only to check on those that were lost.
 ///
 /// ```no_run
 /// # async fn connect() -> Result<(), tidegate_core::StoreError> {
@@ -52,22 +57,11 @@ impl PostgresStore {
     ///
     /// If the URL cannot be read.
     pub fn connect_lazy(url: &str) -> Result<Self, StoreError> {
-        let url = url.trim();
-        let has_scheme = url.starts_with("postgres://") || url.starts_with("postgresql://");
-        let options = url.parse::<PgConnectOptions>().ok().filter(|_| has_scheme);
-        // The URL may hold a password, so the message does not repeat it.
-        let options = options.ok_or_else(|| {
-            let message = "the Postgres URL is not postgres://user:password@host[:port]/database; \
-                percent-encode any punctuation in a password";
-            StoreError::new(StoreErrorKind::Config, message)
-        })?;
-        // PgBouncer refuses a connection that sets `extra_float_digits`.
-        let options = options.extra_float_digits(None).disable_statement_logging();
-        Ok(Self::over(Source::Url(Box::new(options))))
+        Source::from_url(url).map(Self::over)
     }
 
-    /// Takes connections out of your pool for good, and the pool replaces them. So requests are
-    /// still decided while the app has all of its own connections in use.
+    /// Opens connections of its own with your pool's settings and `after_connect` hook. So requests
+    /// are still decided while the app has all of the pool's connections in use.
     pub fn from_pool(pool: PgPool) -> Self {
         Self::over(Source::Pool(pool))
     }
@@ -87,7 +81,7 @@ impl PostgresStore {
     /// wrong, or the role lacks a privilege.
     pub async fn verified(self) -> Result<Self, StoreError> {
         let probe = Call::probe(fastrand::u64(..), None, FIRST_CALL_DEADLINE);
-        in_time(probe.deadline, self.run(&probe)).await?;
+        in_time(probe.deadline + GRACE, self.run(&probe)).await?;
         Ok(self)
     }
 

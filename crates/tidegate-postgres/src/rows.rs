@@ -1,9 +1,10 @@
 //! A batch's calls, applied to its rows.
 
-use std::{collections::BTreeMap, mem};
+use std::{collections::BTreeMap, mem, time::Duration};
 
 use tidegate_core::{Ask, Key, Micros, Op, Readings, Record, StoreError, StoreErrorKind};
 use tidegate_store::{Call, Item, SUPPLIED_CLOCK_LIFE};
+use tokio::time::Instant;
 
 /// The version of the rows' IDs. A row's state has a version of its own.
 const FORMAT_VERSION: u8 = 1;
@@ -17,6 +18,8 @@ pub(crate) struct Job {
     now: Option<Micros>,
     pub(crate) ids: Vec<Id>,
     pub(crate) asks: Vec<Ask>,
+    made_at: Instant,
+    deadline: Duration,
 }
 
 impl Job {
@@ -29,7 +32,13 @@ impl Job {
         if (1..ids.len()).any(|index| ids[..index].contains(&ids[index])) {
             return Err(StoreError::new(StoreErrorKind::Key, "one call names a counter twice"));
         }
-        Ok(Self { op: call.op, now: call.now, ids, asks: call.asks() })
+        let Call { op, now, deadline, .. } = *call;
+        Ok(Self { op, now, ids, asks: call.asks(), made_at: Instant::now(), deadline })
+    }
+
+    /// The time until `extra` past the call's deadline.
+    pub(crate) fn time_left(&self, extra: Duration) -> Duration {
+        self.deadline.saturating_add(extra).saturating_sub(self.made_at.elapsed())
     }
 }
 

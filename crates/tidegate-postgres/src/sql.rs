@@ -3,7 +3,7 @@
 //! They go as plain text, several in one round trip, which PgBouncer passes in any mode. Every
 //! value in them is a number or hexadecimal digits, so no user's text reaches SQL.
 
-use std::{fmt::Display, time::Duration};
+use std::{fmt::Display, sync::Arc, time::Duration};
 
 use sqlx::{AssertSqlSafe, Error, PgConnection, Row as _, postgres::PgRow};
 
@@ -19,7 +19,7 @@ const CREATE_TABLE: &str = "
         state bytea NOT NULL
     ) WITH (fillfactor = 70)";
 
-const UPSERT: &str = "INSERT INTO tidegate_counters AS stored (id, expires_at, state)";
+const UPSERT: &str = "INSERT INTO tidegate_counters (id, expires_at, state)";
 const NOW: &str = "(extract(epoch FROM clock_timestamp()) * 1000000)::bigint";
 
 /// A stretch of the table to clear of spent rows.
@@ -29,35 +29,87 @@ pub(crate) struct Sweep {
     pub(crate) rows: usize,
 }
 
-async fn run(connection: &mut PgConnection, sql: String) -> Result<Vec<PgRow>, Error> {
-    sqlx::raw_sql(AssertSqlSafe(sql)).fetch_all(connection).await
+/// A connection whose backend can be found from another connection.
+pub(crate) struct Connection {
+    pub(crate) inner: PgConnection,
+    /// A unique name. Each query starts with it in a comment, which `pg_stat_activity` shows. A
+    /// process ID would not do, since PgBouncer picks a backend for each transaction.
+    pub(crate) tag: Arc<str>,
 }
 
-pub(crate) async fn create_table(connection: &mut PgConnection) -> Result<(), Error> {
-    run(connection, CREATE_TABLE.into()).await.map(drop)
+async fn run(connection: &mut Connection, sql: &str) -> Result<Vec<PgRow>, Error> {
+    let sql = format!("/* tidegate {} */ {sql}", connection.tag);
+    sqlx::raw_sql(AssertSqlSafe(sql)).fetch_all(&mut connection.inner).await
+}
+
+/// Shows the tag on a new connection's backend.
+pub(crate) async fn announce(connection: &mut Connection) -> Result<(), Error> {
+    run(connection, "SELECT").await.map(drop)
+}
+
+/// Those of `tags` that still have a backend.
+pub(crate) async fn find_backends(
+    connection: &mut Connection,
+    tags: &[String],
+) -> Result<Vec<String>, Error> {
+    let rows = run(connection, &select_backends("tag", tags)).await?;
+    rows.iter().map(|row| row.try_get(0)).collect()
+}
+
+/// Tells the backends with these tags to exit, and does not wait for them.
+pub(crate) async fn terminate_backends(
+    connection: &mut Connection,
+    tags: &[String],
+) -> Result<(), Error> {
+    run(connection, &select_backends("pg_terminate_backend(pid)", tags)).await.map(drop)
+}
+
+/// Only the role that logged in may see and end its backends, hence `ROLE NONE`.
+///
+/// Behind a pooler an idle backend is the pooler's, and may serve the app next. A pooler shows in
+/// that the settings which sqlx sends at login did not reach the server as the client's.
+fn select_backends(column: &str, tags: &[String]) -> String {
+    let tags = array(tags.iter());
+    format!(
+        "SET LOCAL ROLE NONE;
+         SELECT {column} FROM pg_stat_activity, split_part(query, ' ', 3) AS tag
+         WHERE tag = ANY ({tags}::text[]) AND (state <> 'idle' OR EXISTS (
+             SELECT FROM pg_settings WHERE name IN ('DateStyle', 'TimeZone') AND source = 'client'
+         ))"
+    )
+}
+
+pub(crate) async fn create_table(connection: &mut Connection) -> Result<(), Error> {
+    run(connection, CREATE_TABLE).await.map(drop)
 }
 
 /// Begins a transaction and locks the rows, inserting those that are absent. Every process locks
-/// in the order of IDs, so none can deadlock; `patience` ends one that freezes with its locks.
+/// in the order of IDs, so none can deadlock. The server ends a process that sits on its locks for
+/// `longest_hold`.
 pub(crate) async fn lock(
-    connection: &mut PgConnection,
+    connection: &mut Connection,
     mut ids: Vec<Id>,
-    patience: Duration,
+    longest_wait: Duration,
+    longest_hold: Duration,
 ) -> Result<Rows, Error> {
     ids.sort_unstable();
     ids.dedup();
     let ids = array(ids.into_iter().map(uuid));
-    let millis = patience.as_millis().clamp(1, i32::MAX as u128);
+    let [wait, hold] =
+        [longest_wait, longest_hold].map(|span| span.as_millis().clamp(1, i32::MAX as u128));
+    // `WHERE false` locks a row without writing a version of it. Versions pile up, and slow every
+    // lookup, while any old snapshot is open.
     let sql = format!(
         "BEGIN ISOLATION LEVEL READ COMMITTED;
-         SET LOCAL lock_timeout = {millis};
-         SET LOCAL idle_in_transaction_session_timeout = {millis};
+         SET LOCAL lock_timeout = {wait};
+         SET LOCAL idle_in_transaction_session_timeout = {hold};
          SET LOCAL bytea_output = hex;
          {UPSERT} SELECT unnest({ids}::uuid[]), 0, ''::bytea
-         ON CONFLICT (id) DO UPDATE SET expires_at = stored.expires_at RETURNING id, state;
+         ON CONFLICT (id) DO UPDATE SET expires_at = 0 WHERE false;
+         SELECT id, state FROM tidegate_counters WHERE id = ANY (ARRAY(SELECT unnest({ids}::uuid[])));
          SELECT {NOW}"
     );
-    let mut rows = run(connection, sql).await?;
+    let mut rows = run(connection, &sql).await?;
     let now: i64 = rows.pop().ok_or(Error::RowNotFound)?.try_get(0)?;
     let states = rows.iter().map(|row| Ok((id_of(row)?, row.try_get(1)?)));
     Ok(Rows::new(states.collect::<Result<_, Error>>()?, now.unsigned_abs()))
@@ -65,7 +117,7 @@ pub(crate) async fn lock(
 
 /// Writes the changes and commits. Returns where the next sweep starts.
 pub(crate) async fn commit(
-    connection: &mut PgConnection,
+    connection: &mut Connection,
     changes: &[Change],
     sweep: Option<Sweep>,
 ) -> Result<Id, Error> {
@@ -95,12 +147,12 @@ pub(crate) async fn commit(
          ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at, state = excluded.state;
          {sweep} COMMIT"
     );
-    run(connection, sql).await?.first().map_or(Ok(0), id_of)
+    run(connection, &sql).await?.first().map_or(Ok(0), id_of)
 }
 
 /// Ends a transaction that changed nothing, which waits for no disk.
-pub(crate) async fn roll_back(connection: &mut PgConnection) -> Result<(), Error> {
-    run(connection, "ROLLBACK".into()).await.map(drop)
+pub(crate) async fn roll_back(connection: &mut Connection) -> Result<(), Error> {
+    run(connection, "ROLLBACK").await.map(drop)
 }
 
 fn uuid(id: Id) -> String {
