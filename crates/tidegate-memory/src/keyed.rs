@@ -134,7 +134,15 @@ impl<K: Hash + Eq> KeyedLimiter<K> {
 impl Keys {
     #[inline(always)]
     fn charge(&self, id: u64, cost: u32) -> Result<Outcome, CheckError> {
-        match self.table.try_charge_one(id, &self.quota, cost, self.time.now()) {
+        let (quota, now) = (&self.quota, self.time.now());
+        match self.table.try_charge_one(
+            id,
+            quota,
+            cost,
+            now,
+            #[inline(always)]
+            |reading| reading.outcome(quota, cost),
+        ) {
             // Converted after the arms have met, an outcome is computed whole, read or not.
             Some(outcome) => Ok(in_wall_time(outcome)),
             None => self.charge_any(id, cost),

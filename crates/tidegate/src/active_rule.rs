@@ -6,7 +6,7 @@ use std::sync::{
 };
 
 use smallvec::SmallVec;
-use tidegate_core::{Ask, CheckError, Key, Micros, Op, Quota, Reading};
+use tidegate_core::{Ask, CheckError, Key, Micros, Op, Quota, Reading, ToKey};
 use tidegate_memory::{Bounds, Entry, LogThrottle, MemoryStore, Table, TimeSource, lock};
 
 use crate::{
@@ -25,9 +25,9 @@ pub(crate) struct ActiveRule {
     pub(crate) policy: Arc<Policy>,
     pub(crate) table: Arc<Table>,
     pub(crate) seen: Arc<Seen>,
-    /// What each of the rule's demands starts from.
-    blank: Charge,
-    /// Whether `blank` has everyone's quota, unless code brings another.
+    /// The rule's index in its snapshot.
+    index: usize,
+    /// Whether the rule's own quota is everyone's, unless code brings another.
     is_plain: bool,
     /// Whether the limits, present or former, have plans or ranges of addresses.
     pub(crate) reads_plan: bool,
@@ -72,7 +72,7 @@ impl ActiveRule {
         memory: &MemoryStore,
         now: Micros,
     ) -> Self {
-        let Policy { name, limits, bounds, shadow, block_for, .. } = &**policy;
+        let Policy { name, limits, bounds, .. } = &**policy;
         let table = memory.table(name, limits.own, *bounds);
         let (mut past, mut seen, mut reloads) = (Past::new(policy), Arc::default(), 0);
         if let Some(earlier) = earlier {
@@ -84,12 +84,11 @@ impl ActiveRule {
             let max_keys = bounds.max_keys.saturating_mul(1 + past.places());
             table.set_bounds(Bounds { max_keys, ..*bounds });
         }
-        let ask = Ask { shadow: *shadow, block_for: *block_for, ..Ask::new(limits.own, 0) };
         let any = |has: fn(&Limits) -> bool| has(limits) || past.limits.iter().any(|it| has(&it.0));
         Self {
             reads_plan: any(|limits| limits.has_plans),
             reads_address: any(Limits::has_ranges),
-            blank: Charge::new(index, ask),
+            index,
             is_plain: policy.enabled && limits.is_plain() && past.limits.is_empty(),
             past_ends_at: past.ends_at(),
             has_past_ended: past.limits.is_empty().into(),
@@ -101,20 +100,52 @@ impl ActiveRule {
         }
     }
 
-    /// Adds a demand at the rule's own quota, and gives its empty key to fill in. Then comes
-    /// [`ActiveRule::choose_quota`].
+    /// Adds a demand at the rule's own quota, and gives its empty key to fill in, since moving one
+    /// that was just written costs as much as deciding it. Then comes [`ActiveRule::choose_quota`].
     #[inline(always)]
     pub(crate) fn add_demand<'a>(&self, cost: u32, demands: &'a mut Demands) -> &'a mut Key {
-        demands.push(Demand::BLANK);
-        let demand = demands.last_mut().expect("it was just added");
-        demand.charge = self.blank;
-        demand.charge.ask.cost = cost;
-        &mut demand.key
+        demands.push(Demand { key: Key::EMPTY, charge: self.charge(cost) });
+        &mut demands.last_mut().expect("it was just added").key
+    }
+
+    #[inline(always)]
+    fn charge(&self, cost: u32) -> Charge {
+        let Policy { limits, shadow, block_for, .. } = &*self.policy;
+        Charge::new(
+            self.index,
+            Ask { quota: limits.own, cost, shadow: *shadow, block_for: *block_for, waited: 0 },
+        )
+    }
+
+    /// Admits a known key under a rule with one quota for all, with no demand to build. `None` has
+    /// changed nothing.
+    #[inline(always)]
+    pub(crate) fn try_admit(
+        &self,
+        key: &impl ToKey,
+        cost: u32,
+        time: &TimeSource,
+    ) -> Option<Charge> {
+        let quota = &self.policy.limits.own;
+        if !self.is_plain || quota.is_in_flight() {
+            return None;
+        }
+        let id = key.as_text().map(|text| self.text_id(text, quota)).unwrap_or_else(|| {
+            let mut key = Key::new(key);
+            key.group_ipv6(self.policy.ipv6_prefix);
+            self.key_id(&key, quota)
+        });
+        let now = time.now();
+        let if_admitted = |it: Reading| it.ok.then_some((it.usage, it.blocked_until));
+        let (usage, blocked_until) =
+            self.table.try_charge_one(id, quota, cost, now, if_admitted)??;
+        let reading = Reading { now, ok: true, usage, blocked_until };
+        Some(Charge { reading, source: Source::Memory, ..self.charge(cost) })
     }
 
     /// Adds a demand that passes and is not counted.
     pub(crate) fn add_exempt(&self, demands: &mut Demands, time: &TimeSource) {
-        let mut charge = Charge { is_closed: self.policy.limits.is_closed, ..self.blank };
+        let mut charge = Charge { is_closed: self.policy.limits.is_closed, ..self.charge(0) };
         charge.exempt(time.now());
         demands.push(Demand { key: Key::EMPTY, charge });
     }
@@ -249,7 +280,21 @@ impl ActiveRule {
     /// The name of a demand's counter in this process.
     #[inline(always)]
     pub(crate) fn counter_id(&self, demand: &Demand) -> u64 {
-        self.table.counter_id(demand.key.as_bytes(), &demand.charge.ask.quota)
+        self.key_id(&demand.key, &demand.charge.ask.quota)
+    }
+
+    #[inline(always)]
+    fn key_id(&self, key: &Key, quota: &Quota) -> u64 {
+        match key.as_text() {
+            Some(text) => self.text_id(text, quota),
+            None => self.table.counter_id(key.as_bytes(), quota),
+        }
+    }
+
+    /// Bare text is hashed as it is. The flipped bit keeps it apart from another key's encoding.
+    #[inline(always)]
+    fn text_id(&self, text: &[u8], quota: &Quota) -> u64 {
+        self.table.counter_id(text, quota) ^ 1 << 63
     }
 }
 

@@ -62,7 +62,8 @@ pub(crate) enum Source {
 
 impl Charge {
     /// An undecided charge of `ask`.
-    pub(crate) const fn new(rule: usize, ask: Ask) -> Self {
+    #[inline]
+    pub(crate) fn new(rule: usize, ask: Ask) -> Self {
         Self {
             rule,
             quota: ask.quota,
@@ -184,11 +185,6 @@ pub(crate) fn by_rule(demands: &[Demand]) -> impl Iterator<Item = &[Demand]> {
 }
 
 impl Demand {
-    /// A demand is put in its place blank and filled in there, since moving one that was just
-    /// written costs as much as deciding it.
-    pub(crate) const BLANK: Self =
-        Self { key: Key::EMPTY, charge: Charge::new(0, Ask::new(Quota::PLACEHOLDER, 0)) };
-
     /// The demand to tell the client of. There must be one.
     #[inline]
     pub(crate) fn tightest(demands: &[Self]) -> &Self {

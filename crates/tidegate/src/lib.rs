@@ -4,6 +4,7 @@
 mod runtime;
 
 mod cause;
+mod header_values;
 mod telemetry;
 
 mod request;

@@ -215,6 +215,13 @@ impl fmt::Debug for Digest {
 pub trait ToKey {
     /// Adds this value's parts to `key`.
     fn append_to(&self, key: &mut Key);
+
+    /// The text that is the whole key, if it is at hand. It can then be hashed with no copy.
+    #[doc(hidden)]
+    #[inline]
+    fn as_text(&self) -> Option<&[u8]> {
+        None
+    }
 }
 
 impl ToKey for Key {
@@ -222,6 +229,12 @@ impl ToKey for Key {
     fn append_to(&self, key: &mut Key) {
         key.bytes.extend([&self.bytes]);
         key.is_ungrouped |= self.is_ungrouped;
+    }
+
+    #[inline]
+    fn as_text(&self) -> Option<&[u8]> {
+        let (&[tag, length @ ..], text) = self.bytes.split_first_chunk::<5>()?;
+        (tag == TEXT && u32::from_le_bytes(length) as usize == text.len()).then_some(text)
     }
 }
 
@@ -231,12 +244,10 @@ impl ToKey for [u8] {
         // The length keeps ("ab", "c") apart from ("a", "bc").
         key.bytes.extend([&[TEXT], &(self.len() as u32).to_le_bytes(), self]);
     }
-}
 
-impl ToKey for str {
-    #[inline(always)]
-    fn append_to(&self, key: &mut Key) {
-        self.as_bytes().append_to(key);
+    #[inline]
+    fn as_text(&self) -> Option<&[u8]> {
+        Some(self)
     }
 }
 
@@ -265,25 +276,40 @@ macro_rules! key_by {
     )+};
 }
 
-key_by!(|text| text[..] => String, Cow<'_, str>, Vec<u8>);
-#[cfg(feature = "http")]
-key_by!(|value| value.as_bytes().trim_ascii() => http::HeaderValue);
 key_by!(|address| IpAddr::from(*address) => Ipv4Addr, Ipv6Addr);
 key_by!(|number| itoa::Buffer::new().format(*number) =>
     u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize);
 
-macro_rules! key_by_pointer {
-    ($($pointer:ty),+) => {$(
-        impl<T: ToKey + ?Sized> ToKey for $pointer {
+/// Types that lend out another key.
+macro_rules! key_by_reference {
+    ($(impl<$($inner:ident)?> $type:ty: |$value:ident| $lend:expr;)+) => {$(
+        impl$(<$inner: ToKey + ?Sized>)? ToKey for $type {
             #[inline(always)]
             fn append_to(&self, key: &mut Key) {
-                (**self).append_to(key);
+                let $value = self;
+                $lend.append_to(key);
+            }
+
+            #[inline]
+            fn as_text(&self) -> Option<&[u8]> {
+                let $value = self;
+                $lend.as_text()
             }
         }
     )+};
 }
 
-key_by_pointer!(&T, Box<T>, Arc<T>);
+key_by_reference! {
+    impl<> str: |text| text.as_bytes();
+    impl<> String: |text| text.as_bytes();
+    impl<> Cow<'_, str>: |text| text.as_bytes();
+    impl<> Vec<u8>: |bytes| bytes[..];
+    impl<T> &T: |pointer| **pointer;
+    impl<T> Box<T>: |pointer| **pointer;
+    impl<T> Arc<T>: |pointer| **pointer;
+}
+#[cfg(feature = "http")]
+key_by_reference!(impl<> http::HeaderValue: |value| value.as_bytes().trim_ascii(););
 
 impl ToKey for () {
     #[inline(always)]

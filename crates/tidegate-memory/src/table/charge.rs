@@ -4,7 +4,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use tidegate_core::{Ask, Hits, Micros, Op, Outcome, Quota, Reading, Record, Usage};
+use tidegate_core::{Ask, Hits, Micros, Op, Quota, Reading, Record, Usage};
 
 use super::{
     Entry, Table,
@@ -38,23 +38,19 @@ impl Charge<'_> {
 }
 
 impl Table {
-    /// Charges one key, under a quota with no penalty.
+    /// Charges one key that the table knows, and gives what `answer` makes of the reading. It starts
+    /// no penalty. `None` leaves the charge to [`Table::run`].
     #[inline(always)]
-    pub(crate) fn try_charge_one(
+    pub fn try_charge_one<T>(
         &self,
         id: u64,
         quota: &Quota,
         cost: u32,
         now: Micros,
-    ) -> Option<Outcome> {
+        answer: impl FnOnce(Reading) -> T,
+    ) -> Option<T> {
         let charge = Charge { id, quota, cost, block_for: 0, now };
-        let mut shard = self.shard_to_charge(id, now)?.lock();
-        shard.try_charge(
-            charge,
-            Some,
-            #[inline(always)]
-            |reading| reading.outcome(quota, cost),
-        )
+        self.shard_to_charge(id, now)?.lock().try_charge(charge, Some, answer)
     }
 
     /// The shard of `id`, unless a sweep is due.

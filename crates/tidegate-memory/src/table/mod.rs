@@ -194,7 +194,7 @@ impl Table {
     }
 
     /// The fingerprint of the counter that `key` has under `quota`'s algorithm and window.
-    #[inline]
+    #[inline(always)]
     pub fn counter_id(&self, key: &[u8], quota: &Quota) -> u64 {
         let mut hasher = self.hasher.build_hasher();
         hasher.write(key);

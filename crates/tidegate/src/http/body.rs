@@ -20,29 +20,38 @@ pin_project_lite::pin_project! {
     pub struct ResponseBody<B> {
         #[pin]
         inner: Option<B>,
-        own: Option<Own>,
-        // Last, so that it outlasts the inner body.
-        permit: Permit,
+        // Last, so that a permit outlasts the inner body. Boxed, since most responses have none.
+        extra: Option<Box<Extra>>,
     }
 }
 
 /// What the layer has yet to send or do.
-enum Own {
-    Refusal(Bytes),
-    LateRefund(Box<LateRefund>),
-    /// Makes that refund, and then gives the frame that earned it. The mutex keeps the body `Sync`.
-    Refunding(Mutex<BoxFuture<'static, Frame<Bytes>>>),
+#[derive(Default)]
+pub(super) struct Extra {
+    permit: Permit,
+    late_refund: Option<LateRefund>,
+    refusal: Option<Bytes>,
+    /// Makes the late refund, and then gives the frame that earned it. The mutex keeps the body `Sync`.
+    ending: Option<Mutex<BoxFuture<'static, Frame<Bytes>>>>,
+}
+
+impl Extra {
+    #[inline]
+    pub(super) fn of(permit: Permit, late_refund: Option<LateRefund>) -> Option<Box<Self>> {
+        (!permit.is_empty() || late_refund.is_some())
+            .then(|| Box::new(Self { permit, late_refund, ..Self::default() }))
+    }
 }
 
 impl<B> ResponseBody<B> {
     #[inline]
-    pub(super) fn passed(inner: B, permit: Permit, late: Option<LateRefund>) -> Self {
-        Self { inner: Some(inner), own: late.map(|late| Own::LateRefund(late.into())), permit }
+    pub(super) fn passed(inner: B, extra: Option<Box<Extra>>) -> Self {
+        Self { inner: Some(inner), extra }
     }
 
     pub(super) fn refusal(refusal: Bytes) -> Self {
-        let own = (!refusal.is_empty()).then_some(Own::Refusal(refusal));
-        Self { inner: None, own, permit: Permit::default() }
+        let refusal = Some(refusal).filter(|refusal| !refusal.is_empty());
+        Self { inner: None, extra: Some(Box::new(Extra { refusal, ..Extra::default() })) }
     }
 }
 
@@ -52,75 +61,59 @@ impl<B> Default for ResponseBody<B> {
     }
 }
 
-impl<B: Body<Data = Bytes>> ResponseBody<B> {
-    #[inline]
-    fn poll_inner(
-        self: Pin<&mut Self>,
-        context: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
-        let mut this = self.project();
-        let Some(mut inner) = this.inner.as_mut().as_pin_mut() else { return Poll::Ready(None) };
-        if this.permit.is_empty() {
-            return inner.poll_frame(context);
-        }
-        let frame = ready!(inner.as_mut().poll_frame(context));
-        // Before the client has the last frame, so that its next request finds the permit.
-        // The inner body goes first, with whatever the permit stood for.
-        if frame.as_ref().is_none_or(|frame| frame.is_ok() && inner.is_end_stream()) {
-            this.inner.set(None);
-            *this.permit = Permit::default();
-        }
-        Poll::Ready(frame)
-    }
-}
-
 impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
     type Data = Bytes;
     type Error = B::Error;
 
     #[inline]
     fn poll_frame(
-        mut self: Pin<&mut Self>,
+        self: Pin<&mut Self>,
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
-        let frame = match self.as_mut().project().own {
-            None => return self.poll_inner(context),
-            Some(Own::Refusal(refusal)) => Frame::data(std::mem::take(refusal)),
-            Some(Own::Refunding(refunding)) => {
-                ready!(
-                    refunding.get_mut().unwrap_or_else(PoisonError::into_inner).poll_unpin(context)
-                )
-            }
-            Some(Own::LateRefund(_)) => {
-                let Some(frame) = ready!(self.as_mut().poll_inner(context)?) else {
-                    return Poll::Ready(None);
-                };
-                let own = self.as_mut().project().own;
-                let Some(Own::LateRefund(late)) = own else { unreachable!("it was just seen") };
-                match late.ending.read(&frame) {
-                    None => return Poll::Ready(Some(Ok(frame))),
-                    Some(false) => frame,
-                    Some(true) => {
-                        let refunded = refund(std::mem::take(&mut late.receipts)).map(|_| frame);
-                        *own = Some(Own::Refunding(Mutex::new(Box::pin(refunded))));
-                        return self.poll_frame(context);
-                    }
-                }
-            }
+        let mut this = self.project();
+        let Some(extra) = this.extra else {
+            return this.inner.as_pin_mut().map_or(Poll::Ready(None), |it| it.poll_frame(context));
         };
-        *self.project().own = None;
+        if let Some(mut inner) = this.inner.as_mut().as_pin_mut().filter(|_| extra.ending.is_none())
+        {
+            let frame = ready!(inner.as_mut().poll_frame(context)?);
+            // Before the client has the last frame, so that its next request finds the permit.
+            // The inner body goes first, with whatever the permit stood for.
+            if frame.is_none() || inner.is_end_stream() {
+                this.inner.set(None);
+                extra.permit = Permit::default();
+            }
+            let Some(frame) = frame else { return Poll::Ready(None) };
+            let has_succeeded =
+                extra.late_refund.as_mut().and_then(|late| late.ending.read(&frame));
+            let late = extra.late_refund.take_if(|_| has_succeeded.is_some());
+            let Some(late) = late.filter(|_| has_succeeded == Some(true)) else {
+                return Poll::Ready(Some(Ok(frame)));
+            };
+            extra.ending = Some(Mutex::new(Box::pin(refund(late.receipts).map(|_| frame))));
+        }
+        let Some(ending) = &mut extra.ending else {
+            return Poll::Ready(extra.refusal.take().map(|refusal| Ok(Frame::data(refusal))));
+        };
+        let frame =
+            ready!(ending.get_mut().unwrap_or_else(PoisonError::into_inner).poll_unpin(context));
+        extra.ending = None;
         Poll::Ready(Some(Ok(frame)))
     }
 
     fn is_end_stream(&self) -> bool {
-        let has_frame = matches!(self.own, Some(Own::Refusal(_) | Own::Refunding(_)));
-        !has_frame && self.inner.as_ref().is_none_or(Body::is_end_stream)
+        let has_frame = |extra: &Extra| extra.refusal.is_some() || extra.ending.is_some();
+        !self.extra.as_deref().is_some_and(has_frame)
+            && self.inner.as_ref().is_none_or(Body::is_end_stream)
     }
 
+    #[inline]
     fn size_hint(&self) -> SizeHint {
-        match &self.own {
-            Some(Own::Refusal(refusal)) => SizeHint::with_exact(refusal.len() as u64),
-            Some(Own::Refunding(_)) => SizeHint::default(),
+        match self.extra.as_deref() {
+            Some(Extra { refusal: Some(refusal), .. }) => {
+                SizeHint::with_exact(refusal.len() as u64)
+            }
+            Some(Extra { ending: Some(_), .. }) => SizeHint::default(),
             _ => self.inner.as_ref().map_or(SizeHint::with_exact(0), Body::size_hint),
         }
     }

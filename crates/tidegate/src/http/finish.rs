@@ -4,6 +4,7 @@ use futures_util::future::join_all;
 use http::{HeaderMap, StatusCode, response};
 
 use super::{
+    body::Extra,
     headers::{is_another_refusal, write_lists, write_numbers},
     ledger::{Entry, Kind, Ledger, own},
     rpc_ending::{RpcEnding, grpc_succeeded},
@@ -30,20 +31,24 @@ impl Visit {
         status: StatusCode,
         shown: Option<&Decision>,
         headers: &mut HeaderMap,
-    ) -> Option<Permit> {
-        let Ledger { entries, layer } = self.0.as_ref()?;
-        let mut entries = entries.lock();
-        let Entry { admission, is_undone, .. } = &entries[*layer];
+    ) -> Option<Option<Box<Extra>>> {
+        let (ledger, mut locked) = (self.0.as_mut()?, None);
+        let layer = ledger.layer;
+        let entries = match ledger.entries.is_unique() {
+            true => ledger.unshared()?,
+            false => &mut **locked.insert(ledger.entries.lock()),
+        };
+        let Entry { admission, is_undone, .. } = &entries[layer];
         if *is_undone
             || (admission.snapshot.set.has_refunds
-                && own(&entries, *layer).any(|at| has_refunds(&entries[at])))
+                && own(entries, layer).any(|at| has_refunds(&entries[at])))
         {
             return None;
         }
-        let permit = close(&mut entries, *layer, status, shown, headers);
-        drop(entries);
+        let permit = close(entries, layer, status, shown, headers);
+        drop(locked);
         self.0 = None;
-        Some(permit)
+        Some(Extra::of(permit, None))
     }
 
     /// [`Visit::finish_now`], after the refunds that `response` has earned. The response waits for
@@ -51,7 +56,7 @@ impl Visit {
     pub(super) async fn finish(
         self,
         mut response: response::Parts,
-    ) -> (response::Parts, Permit, Option<LateRefund>) {
+    ) -> (response::Parts, Option<Box<Extra>>) {
         let Ledger { entries, layer } = self.0.as_ref().expect("a visit is finished once");
         let (earned, late) = earned_refunds(&mut entries.lock(), *layer, &response);
         let (places, receipts): (Vec<_>, Vec<_>) = earned.into_iter().unzip();
@@ -65,7 +70,7 @@ impl Visit {
             response.extensions.get(),
             &mut response.headers,
         );
-        (response, permit, late)
+        (response, Extra::of(permit, late))
     }
 }
 
@@ -144,7 +149,9 @@ fn close(
 ) -> Permit {
     let has_charges = own(entries, layer)
         .any(|at| entries[at].kind != Kind::OtherKey && !entries[at].admission.demands.is_empty());
-    if has_charges && (shown.is_some() || !is_another_refusal(status, headers)) {
+    if has_charges
+        && (shown.is_some() || !is_another_refusal(entries[layer].is_post, status, headers))
+    {
         write_tightest(entries, layer, shown, headers);
     }
     take_permits(entries, layer)
@@ -174,7 +181,7 @@ fn write_tightest(
         }
     }
     let (Some(best), style) = (best, &entries[layer].admission.snapshot.set.style) else { return };
-    write_numbers(best.1, style, headers);
+    write_numbers(best.0, best.1, style, headers);
     if let Some(list) = style.list {
         write_lists(
             [best].into_iter().chain(listed(&entries[layer..])).chain(shown),

@@ -16,15 +16,15 @@ use tidegate_core::BoxFuture;
 use tower_service::Service;
 
 use super::{
-    body::ResponseBody,
+    body::{Extra, ResponseBody},
     discard::discard_later,
     draft::{Draft, Lookup, diagnose_refusal},
-    finish::{LateRefund, Visit, listed},
+    finish::{Visit, listed},
     headers::write_lists,
     ledger::{Entry, Kind, LayerConfig, Ledger},
 };
 use crate::{
-    limiter::{Decision, Error, Permit},
+    limiter::{Decision, Error},
     request::Caller,
 };
 
@@ -54,8 +54,10 @@ enum Rare<S, In, Answer> {
     Deciding(BoxFuture<'static, (Parts, Verdict)>, S, In),
     Refused(Response<Bytes>),
     /// With the response, whose head the future has.
-    Finishing(BoxFuture<'static, (response::Parts, Permit, Option<LateRefund>)>, Answer),
+    Finishing(BoxFuture<'static, (response::Parts, Option<Box<Extra>>)>, Answer),
 }
+
+const NEW: &str = "a ledger is shared only once its request is admitted";
 
 /// The ledger of a request that passes, or else its refusal.
 type Verdict = Result<Ledger, Box<Response<Bytes>>>;
@@ -67,35 +69,26 @@ type Later = Box<dyn FnOnce(Parts) -> BoxFuture<'static, (Parts, Verdict)>>;
 fn admit(layer: &LayerConfig, head: &mut Parts) -> Result<Verdict, Later> {
     let outer = head.extensions.get::<Ledger>().cloned();
     // The entry is filled in where it will stay, since moving it costs as much as the check.
-    let own = Ledger::new(layer.limiter.snapshot());
-    let mut entries = own.entries.lock();
-    entries[0].begin(layer, outer.as_ref(), head);
-    let mut draft = Draft::new(&mut entries[0], head, outer.as_ref());
+    let mut own = Ledger::new(layer.limiter.snapshot());
+    let entry = &mut own.unshared().expect(NEW)[0];
+    entry.begin(layer, outer.as_ref(), head);
+    let mut draft = Draft::new(entry, head, outer.as_ref());
     let added = draft.add_matching(layer.only.as_deref());
     let Some(admitted) = added.map_or_else(|error| Some(Err(error)), |()| draft.admit_now()) else {
-        let lookups = draft.lookups;
-        let entry = entries.remove(0);
-        drop(entries);
-        return Err(admit_later(entry, lookups, own, outer));
+        return Err(admit_later(draft.lookups, own, outer));
     };
     drop(draft);
-    let admitted = admitted.map(|permit| entries[0].permit = permit);
-    drop(entries);
+    let admitted = admitted.map(|permit| entry.permit = permit);
     Ok(record(own, outer, admitted, head))
 }
 
 #[cold]
-fn admit_later(
-    mut entry: Entry,
-    lookups: Vec<Lookup>,
-    own: Ledger,
-    outer: Option<Ledger>,
-) -> Later {
+fn admit_later(lookups: Vec<Lookup>, mut own: Ledger, outer: Option<Ledger>) -> Later {
     Box::new(move |mut head| {
         Box::pin(async move {
-            let draft = Draft { lookups, ..Draft::new(&mut entry, &head, outer.as_ref()) };
+            let entry = &mut own.unshared().expect(NEW)[0];
+            let draft = Draft { lookups, ..Draft::new(entry, &head, outer.as_ref()) };
             let admitted = draft.admit().await.map(|permit| entry.permit = permit);
-            own.entries.lock().push(entry);
             let verdict = record(own, outer, admitted, &mut head);
             (head, verdict)
         })
@@ -193,12 +186,10 @@ where
         {
             let mut response = ready!(response.poll(task)).inspect_err(|_| *visit = Visit(None))?;
             let shown = response.extensions().get::<Decision>().cloned().map(Box::new);
-            if let Some(permit) =
+            if let Some(extra) =
                 visit.finish_now(response.status(), shown.as_deref(), response.headers_mut())
             {
-                return Poll::Ready(Ok(
-                    response.map(|body| ResponseBody::passed(body, permit, None))
-                ));
+                return Poll::Ready(Ok(response.map(|body| ResponseBody::passed(body, extra))));
             }
             let (head, body) = response.into_parts();
             let finishing = Box::pin(Visit(visit.0.take()).finish(head));
@@ -225,8 +216,8 @@ where
             Rare::Refused(response) => return Poll::Ready(Ok(response.map(ResponseBody::refusal))),
             Rare::Finishing(mut finishing, rest) => match finishing.poll_unpin(task) {
                 Poll::Pending => Rare::Finishing(finishing, rest),
-                Poll::Ready((head, permit, late)) => {
-                    let body = ResponseBody::passed(rest.into_body(), permit, late);
+                Poll::Ready((head, extra)) => {
+                    let body = ResponseBody::passed(rest.into_body(), extra);
                     return Poll::Ready(Ok(Response::from_parts(head, body)));
                 }
             },

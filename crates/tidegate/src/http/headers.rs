@@ -7,9 +7,9 @@ use http::{
 use smallvec::SmallVec;
 use tidegate_core::{Micros, Outcome};
 
-use super::header_values::{number, shared_number};
 use crate::{
     charge::Charge,
+    header_values::number,
     limiter::{Decision, Snapshot, whole_seconds},
     request::starts_with,
     rules::{HeaderStyle, Style},
@@ -103,13 +103,13 @@ fn reset_delay(outcome: &Outcome) -> u64 {
 }
 
 /// Whether a response that the layer let through is itself a refusal, such as an upstream's. Our
-/// numbers would tell its client that there is quota left.
+/// numbers would tell its client that there is quota left. Only a POST can be a gRPC call.
 #[inline]
-pub(super) fn is_another_refusal(status: StatusCode, headers: &HeaderMap) -> bool {
+pub(super) fn is_another_refusal(is_post: bool, status: StatusCode, headers: &HeaderMap) -> bool {
     let has_numbers =
         || [X_REMAINING, REMAINING, RATELIMIT].iter().any(|name| headers.contains_key(name));
     match status {
-        StatusCode::OK => match grpc_status(headers) {
+        StatusCode::OK if is_post => match grpc_status(headers) {
             Some(RESOURCE_EXHAUSTED) => true,
             Some(PERMISSION_DENIED | UNAVAILABLE) => has_numbers(),
             _ => false,
@@ -140,7 +140,7 @@ impl Decision {
 
     pub(super) fn write_headers(&self, to: &mut HeaderMap) {
         let style = &self.snapshot.set.style;
-        write_numbers(&self.charge, style, to);
+        write_numbers(&self.snapshot, &self.charge, style, to);
         if let Some(list) = style.list {
             write_lists([(&*self.snapshot, &self.charge)].into_iter(), list, to);
         }
@@ -149,7 +149,12 @@ impl Decision {
 
 /// Writes the limit, what remains and the reset, in those of `style`'s families that have them.
 #[inline]
-pub(super) fn write_numbers(charge: &Charge, style: &Style, to: &mut HeaderMap) {
+pub(super) fn write_numbers(
+    snapshot: &Snapshot,
+    charge: &Charge,
+    style: &Style,
+    to: &mut HeaderMap,
+) {
     // Clients read the three numbers as a rate, which free permits are not.
     if !charge.is_enforced() || (charge.quota.is_in_flight() && charge.reading.ok) {
         return;
@@ -157,28 +162,36 @@ pub(super) fn write_numbers(charge: &Charge, style: &Style, to: &mut HeaderMap) 
     let (outcome, limit) = (charge.outcome(), charge.limit());
     let reset_epoch = outcome.reset_micros().div_ceil(1_000_000);
     let remaining = outcome.remaining().min(limit);
+    let policy = snapshot.policy(charge.rule);
+    let limit = || {
+        if limit == policy.limits.own.max_cost() {
+            policy.limit_header.clone()
+        } else {
+            number(limit.into())
+        }
+    };
     if style.has_x_headers {
-        insert_numbers([X_LIMIT, X_REMAINING, X_RESET], limit, remaining, reset_epoch, to);
+        insert_numbers([X_LIMIT, X_REMAINING, X_RESET], limit(), remaining, reset_epoch, to);
     }
     if let Some(family) = style.plain {
         let reset =
             if family == HeaderStyle::IetfDraft6 { reset_delay(&outcome) } else { reset_epoch };
-        insert_numbers([LIMIT, REMAINING, RESET], limit, remaining, reset, to);
+        insert_numbers([LIMIT, REMAINING, RESET], limit(), remaining, reset, to);
     }
 }
 
 #[inline(always)]
 fn insert_numbers(
     names: [HeaderName; 3],
-    limit: u32,
+    limit: HeaderValue,
     remaining: u32,
     reset: u64,
     to: &mut HeaderMap,
 ) {
     let [limit_name, remaining_name, reset_name] = names;
-    insert(to, limit_name, shared_number(limit.into()));
+    insert(to, limit_name, limit);
     insert(to, remaining_name, number(remaining.into()));
-    insert(to, reset_name, shared_number(reset));
+    insert(to, reset_name, number(reset));
 }
 
 /// Writes what every refusal has. `wait` is `None` if no wait would help.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use http::request::Parts;
+use http::{Method, request::Parts};
 use smallvec::SmallVec;
 use tidegate_memory::Lock;
 
@@ -23,10 +23,14 @@ pub(super) struct LayerConfig {
     pub(super) key: Option<KeyFn>,
 }
 
+pub(super) type Entries = SmallVec<[Entry; 1]>;
+
 /// A request's ledger, seen from one layer. The innermost layer's is in the request's extensions.
 #[derive(Clone)]
 pub(super) struct Ledger {
-    pub(super) entries: Arc<Lock<SmallVec<[Entry; 1]>>>,
+    /// An `Arc` with no weak count can tell that it is unique without an atomic operation, so the
+    /// outermost layer needs no lock.
+    pub(super) entries: triomphe::Arc<Lock<Entries>>,
     /// The index of that layer's entry.
     pub(super) layer: usize,
 }
@@ -38,6 +42,7 @@ pub(super) struct Entry {
     /// The layer's key closure, or else that of an enclosing layer on the same limiter.
     pub(super) key_fn: Option<KeyFn>,
     pub(super) kind: Kind,
+    pub(super) is_post: bool,
     /// The enclosing layer. A request that is retried or split passes an inner layer several times.
     pub(super) parent: Option<usize>,
     /// Held here until the response's body takes it over.
@@ -68,11 +73,12 @@ impl Entry {
         outer: Option<&Ledger>,
         request: &mut Parts,
     ) {
+        self.is_post = request.method == Method::POST;
         self.key_fn.clone_from(&layer.key);
         let has_client = outer.is_some_and(|outer| self.inherit(layer, outer));
         let Snapshot { set, backend, .. } = &*self.admission.snapshot;
         if !has_client {
-            self.client = set.proxies.find_client(layer.trusted_proxies.as_ref(), request);
+            set.proxies.find_client(layer.trusted_proxies.as_ref(), request, &mut self.client);
         }
         if let Some(client) = &self.client {
             backend.diagnosis.note_request(client, &set.proxies.header, request);
@@ -90,6 +96,7 @@ impl Entry {
             client: None,
             key_fn: None,
             kind,
+            is_post: false,
             parent: None,
             permit,
             is_undone: false,
@@ -167,7 +174,13 @@ impl Ledger {
     #[inline(always)]
     pub(super) fn new(snapshot: Arc<Snapshot>) -> Self {
         let entries = SmallVec::from_buf([Entry::new(snapshot, Kind::Layer)]);
-        Self { entries: Arc::new(Lock::new(entries)), layer: 0 }
+        Self { entries: triomphe::Arc::new(Lock::new(entries)), layer: 0 }
+    }
+
+    /// The entries, if nothing else holds the ledger.
+    #[inline]
+    pub(super) fn unshared(&mut self) -> Option<&mut Entries> {
+        triomphe::Arc::get_mut(&mut self.entries).map(Lock::get_mut)
     }
 
     /// Adds `entry` inside this layer, and gives the ledger as seen from there.

@@ -9,7 +9,6 @@ mod finish;
 mod future;
 #[cfg(feature = "axum")]
 mod guard;
-mod header_values;
 mod headers;
 mod layer;
 mod ledger;

@@ -39,7 +39,6 @@ impl Admission {
     }
 
     /// Adds the demands of a direct call.
-    #[inline(always)]
     pub(super) fn add(
         &mut self,
         rule: &str,
@@ -144,6 +143,9 @@ impl Admission {
 
     /// Decides, and gives the tightest decision. There must be a demand.
     pub(crate) async fn check(mut self, op: Op) -> Result<Decision, Error> {
+        if op == Op::Charge {
+            self.refuse_permits()?;
+        }
         let decided = self.decide(op).await;
         self.into_decision(op, decided)
     }

@@ -39,7 +39,7 @@ impl All {
     ///
     /// Those of [`All`].
     pub async fn check(self) -> Result<Decision, Error> {
-        self.without_permits()?.check(Op::Charge).await
+        self.0?.check(Op::Charge).await
     }
 
     /// Charges every cost, or none if one is refused.
@@ -57,7 +57,8 @@ impl All {
     ///
     /// A refusal, and those of [`All`].
     pub async fn reserve(self) -> Result<Vec<Receipt>, Error> {
-        Ok(Self(self.without_permits()).hold().await?.1)
+        self.0.as_ref().map_or(Ok(()), Admission::refuse_permits)?;
+        Ok(self.hold().await?.1)
     }
 
     /// [`All::reserve`], with one permit for all the queries on requests in flight; see
@@ -69,10 +70,6 @@ impl All {
     pub async fn hold(self) -> Result<(Permit, Vec<Receipt>), Error> {
         let mut admission = self.0?;
         Ok((admission.admit(Asker::default()).await?, admission.receipts().collect()))
-    }
-
-    fn without_permits(self) -> Result<Admission, Error> {
-        self.0.and_then(|admission| admission.refuse_permits().map(|()| admission))
     }
 }
 

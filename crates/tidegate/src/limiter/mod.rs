@@ -30,12 +30,14 @@ pub use hook::Refusal;
 use live::LiveRules;
 pub use permit::Permit;
 pub use query::Query;
-use query::{Check, check};
 pub use receipt::Receipt;
 pub(crate) use snapshot::Snapshot;
 use tidegate_core::{Op, Quota, ToKey};
 
-use crate::rules::{Claims, Rules};
+use crate::{
+    rules::{Claims, Rules},
+    telemetry::Verdict,
+};
 
 /// Rules and their counters. Clones share the counters and are cheap.
 ///
@@ -124,8 +126,12 @@ impl Limiter {
     ///
     /// Those of a [`Query`], such as an unknown rule.
     #[inline]
-    pub async fn check(&self, rule: &str, key: impl ToKey) -> Result<Decision, Error> {
-        self.check_n(rule, key, 1).await
+    pub fn check(
+        &self,
+        rule: &str,
+        key: impl ToKey,
+    ) -> impl Future<Output = Result<Decision, Error>> {
+        self.check_n(rule, key, 1)
     }
 
     /// Charges `cost` if all of it fits.
@@ -135,10 +141,18 @@ impl Limiter {
     /// Those of a [`Query`], such as a cost above the capacity.
     #[inline]
     pub async fn check_n(&self, rule: &str, key: impl ToKey, cost: u32) -> Result<Decision, Error> {
-        let pending = match check(&self.0.current, Op::Charge, rule, key, cost, &Claims::default())?
-        {
-            Check::Decided(decision) => return Ok(decision),
-            Check::Pending(pending) => pending,
+        let pending = {
+            let snapshot = self.snapshot();
+            let active = &snapshot.rules[snapshot.find(rule)?];
+            if snapshot.backend.remote.is_none()
+                && let Some(charge) = active.try_admit(&key, cost, &snapshot.backend.time)
+            {
+                snapshot.count(&charge, Verdict::Allowed);
+                return Ok(Decision { snapshot, charge });
+            }
+            let mut admission = Admission::new(snapshot);
+            admission.add(rule, key, cost, &Claims::default())?;
+            Box::pin(admission.check(Op::Charge))
         };
         pending.await
     }

@@ -2,7 +2,7 @@
 
 use std::{fmt, time::Duration};
 
-use tidegate_core::{Ask, BoxFuture, Key, Op, Quota, ToKey};
+use tidegate_core::{Ask, Key, Op, Quota, ToKey};
 
 use super::{
     admission::{Admission, Asker},
@@ -13,41 +13,7 @@ use super::{
     receipt::Receipt,
     waiting,
 };
-use crate::{
-    active_rule::run_in_memory,
-    charge::{Charge, Demand},
-    rules::Claims,
-};
-
-/// A call's decision from memory, or the wait for a store's.
-pub(super) enum Check {
-    Decided(Decision),
-    Pending(BoxFuture<'static, Result<Decision, Error>>),
-}
-
-/// Charges or peeks at one rule. This is no `async fn`, which would keep the demand in its state.
-#[inline(always)]
-pub(super) fn check(
-    limiter: &Current,
-    op: Op,
-    rule: &str,
-    key: impl ToKey,
-    cost: u32,
-    claims: &Claims<'_>,
-) -> Result<Check, Error> {
-    let mut admission = Admission::new(limiter.load());
-    admission.add(rule, key, cost, claims)?;
-    if op == Op::Charge {
-        admission.refuse_permits()?;
-    }
-    if !admission.is_local() {
-        return Ok(Check::Pending(Box::pin(admission.check(op))));
-    }
-    let decided = admission.decide_now(op);
-    admission.report(op, decided, Asker::default())?;
-    let charge = Demand::tightest(&admission.demands).charge;
-    Ok(Check::Decided(Decision { snapshot: admission.snapshot, charge }))
-}
+use crate::{active_rule::run_in_memory, charge::Charge, rules::Claims};
 
 /// One call on a [`Limiter`](crate::Limiter), with its own cost, quota or longest wait.
 ///
@@ -214,12 +180,7 @@ impl<'a> Query<'a> {
     }
 
     async fn run(&self, op: Op) -> Result<Decision, Error> {
-        let pending =
-            match check(self.limiter, op, &self.rule, &self.key, self.cost, &self.claims())? {
-                Check::Decided(decision) => return Ok(decision),
-                Check::Pending(pending) => pending,
-            };
-        pending.await
+        self.admission()?.check(op).await
     }
 
     fn claims(&self) -> Claims<'_> {

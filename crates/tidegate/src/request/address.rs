@@ -169,11 +169,36 @@ impl Proxies {
         Ok(Trust { ranges, without_peer: !platform.is_empty(), has_everyone })
     }
 
-    /// `trust` is a layer's own list, in place of the rules'.
+    /// Puts the request's client in `client`. `trust` is a layer's own list, in place of the rules'.
     #[inline(always)]
-    pub(crate) fn find_client(&self, trust: Option<&Trust>, request: &Parts) -> Option<Client> {
+    pub(crate) fn find_client(
+        &self,
+        trust: Option<&Trust>,
+        request: &Parts,
+        client: &mut Option<Client>,
+    ) {
+        // Written in place, since copying an address that was just written stalls the processor.
+        match peer(&request.extensions) {
+            Some(SocketAddr::V4(peer)) => {
+                *client = Some(Client { address: IpAddr::V4(*peer.ip()), found: Found::Peer })
+            }
+            peer => {
+                *client =
+                    peer.map(|peer| Client { address: unwrap_ipv4(peer.ip()), found: Found::Peer })
+            }
+        }
         let trust = trust.or(self.trust.as_ref());
-        let peer = peer(&request.extensions).map(|peer| unwrap_ipv4(peer.ip()));
+        if trust.is_some() || self.platform.is_some() {
+            *client = self.look_behind(client.map(|peer| peer.address), trust, request);
+        }
+    }
+
+    fn look_behind(
+        &self,
+        peer: Option<IpAddr>,
+        trust: Option<&Trust>,
+        request: &Parts,
+    ) -> Option<Client> {
         let direct = |found| peer.map(|address| Client { address, found });
         match (trust, peer, self.platform) {
             (Some(trust), Some(address), _) if trust.ranges.contains(address) => {

@@ -2,7 +2,7 @@
 
 use std::{num::NonZeroU32, ops::RangeInclusive, sync::Arc};
 
-use http::{request, response};
+use http::{HeaderValue, request, response};
 use tidegate_core::{BoxFuture, Micros, Quota};
 use tidegate_memory::Bounds;
 
@@ -68,6 +68,8 @@ pub(crate) struct Policy {
     pub(crate) bounds: Bounds,
 
     // The rest concerns HTTP requests alone.
+    /// The capacity of the rule's own quota, as a header.
+    pub(crate) limit_header: HeaderValue,
     /// `None` leaves the key to the layer.
     pub(crate) key: Option<Box<[KeyPart]>>,
     pub(crate) plan: Option<QuotaFn>,

@@ -11,6 +11,7 @@ use super::{
     terms::Terms,
 };
 use crate::{
+    header_values::lasting_number,
     request::{KeyBy, Ranges, RouteTable, Spelling, check_key, parse_range},
     runtime,
 };
@@ -87,6 +88,7 @@ pub(super) fn validate(name: &str, rule: &Rule, default_prefix: u8) -> Result<Po
         message: rule.message.as_deref().map(Into::into),
         on_store_error: rule.on_store_error,
         bounds: rule.bounds,
+        limit_header: lasting_number(quota.max_cost()),
         key: rule.key.as_ref().map(KeyBy::validated).transpose()?,
         plan: rule.plan.clone(),
         cost: rule.cost.clone(),
