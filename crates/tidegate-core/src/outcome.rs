@@ -51,7 +51,7 @@ impl Outcome {
 
     /// The same outcome, told on a clock that is `span` behind the one that made it.
     #[doc(hidden)]
-    #[inline(always)]
+    #[inline]
     pub fn earlier_by(self, span: Micros) -> Self {
         Self { now: self.now - span, reset_at: self.reset_at - span, ..self }
     }

@@ -13,7 +13,8 @@ use crate::{
     carry_over::Past,
     charge::{Charge, Demand, Demands, Failure, Source},
     rules::{Choice, Claims, Limits, Policy, Scope, ScopeId},
-    telemetry::{self, RuleTelemetry},
+    standing::Standing,
+    telemetry::{self, RuleTelemetry, Verdict},
 };
 
 /// How many other algorithms and windows a rule's `reset` keeps track of.
@@ -125,7 +126,7 @@ impl ActiveRule {
         key: &impl ToKey,
         cost: u32,
         time: &TimeSource,
-    ) -> Option<Charge> {
+    ) -> Option<Standing> {
         let quota = &self.policy.limits.own;
         if !self.is_plain || quota.is_in_flight() {
             return None;
@@ -135,12 +136,19 @@ impl ActiveRule {
             key.group_ipv6(self.policy.ipv6_prefix);
             self.key_id(&key, quota)
         });
-        let now = time.now();
-        let if_admitted = |it: Reading| it.ok.then_some((it.usage, it.blocked_until));
-        let (usage, blocked_until) =
-            self.table.try_charge_one(id, quota, cost, now, if_admitted)??;
-        let reading = Reading { now, ok: true, usage, blocked_until };
-        Some(Charge { reading, source: Source::Memory, ..self.charge(cost) })
+        let standing = self.table.try_charge_one(
+            id,
+            quota,
+            cost,
+            time.now(),
+            #[inline(always)]
+            |reading| {
+                Standing::of(&Charge { reading, source: Source::Memory, ..self.charge(cost) })
+            },
+        );
+        let standing = standing.filter(|standing| standing.has_room)?;
+        self.seen.telemetry.decided(&self.policy.name, Verdict::Allowed, false, &self.table);
+        Some(standing)
     }
 
     /// Adds a demand that passes and is not counted.

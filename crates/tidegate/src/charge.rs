@@ -1,10 +1,7 @@
 //! What one rule asks of one counter, and the answer.
 
-use std::cmp::Reverse;
-
 use smallvec::SmallVec;
-use tidegate_core::{Ask, Key, Micros, Outcome, Quota, Reading};
-use tidegate_memory::in_wall_time;
+use tidegate_core::{Ask, Key, Micros, Quota, Reading};
 
 use crate::cause::Cause;
 
@@ -21,8 +18,7 @@ pub(crate) type Demands = SmallVec<[Demand; 1]>;
 /// The index of the rule that could not be decided, and why.
 pub(crate) type Failure = (usize, Cause);
 
-/// A cost under one rule and, once it is decided, where the key stands. The numbers for a client
-/// are worked out when they are read, since many callers want only a yes or a no.
+/// A cost under one rule and, once it is decided, its counter's reading.
 #[derive(Clone, Copy)]
 pub(crate) struct Charge {
     /// The rule's index in its snapshot.
@@ -111,83 +107,14 @@ impl Charge {
         self.is_too_costly() || (self.is_closed && !self.reading.ok)
     }
 
-    /// Whether the numbers bind the client: not under a shadow rule, nor if nothing counted it.
-    #[inline]
-    pub(crate) fn is_enforced(&self) -> bool {
-        !self.ask.shadow && !matches!(self.source, Source::Uncounted | Source::Exempt)
-    }
-
     /// Whether the store had failed, or a look-up had run out of time.
     #[inline]
     pub(crate) fn is_degraded(&self) -> bool {
         matches!(self.source, Source::Fallback | Source::Uncounted) || self.is_stand_in
     }
-
-    /// The capacity.
-    #[inline]
-    pub(crate) fn limit(&self) -> u32 {
-        if self.is_closed { 0 } else { self.quota.max_cost() }
-    }
-
-    /// The outcome, with its times as the wall clock tells them.
-    #[inline(always)]
-    pub(crate) fn outcome(&self) -> Outcome {
-        // A cost that can never fit has no time to wait for.
-        let cost = if self.ask.cost > self.quota.max_cost() { 0 } else { self.ask.cost };
-        let outcome = self.reading.outcome(&self.ask.quota, cost);
-        in_wall_time(if self.quota.is_in_flight() { outcome.of_permits() } else { outcome })
-    }
-
-    /// For a refusal, the least wait after which the same request passes, if any does.
-    pub(crate) fn wait(&self) -> Option<Micros> {
-        let Reading { now, blocked_until, .. } = self.reading;
-        // A former counter stops counting at its end, and only a penalty outlasts that.
-        let ends_at = if self.is_former { self.until.max(blocked_until) } else { Micros::MAX };
-        let wait = || self.outcome().wait_micros().min(ends_at.saturating_sub(now).max(1));
-        (!self.admits() && !self.is_hopeless()).then(wait)
-    }
-
-    /// Orders charges, so that the greatest is the one to tell the client of: the longest wait, or
-    /// else the least left.
-    #[inline]
-    pub(crate) fn tightness(&self) -> impl Ord + Copy + use<> {
-        let wait = (!self.admits()).then(|| self.wait().unwrap_or(Micros::MAX));
-        let rank = match self.is_enforced() {
-            // A former counter that is read for a penalty alone has no say in what is left.
-            _ if self.is_former && self.until <= self.reading.now => 0,
-            false => 1,
-            // Permits have no headers unless they refuse, so any other rule that binds comes first.
-            true => 3 - u8::from(self.quota.is_in_flight()),
-        };
-        let outcome = self.outcome();
-        let remaining = outcome.remaining().min(self.limit());
-        (wait, rank, Reverse(remaining), !self.reading.ok, !self.is_former, outcome.reset_micros())
-    }
-}
-
-/// The item whose charge is the one to tell the client of. Of equals it is the first.
-#[inline]
-pub(crate) fn tightest<T>(
-    items: impl IntoIterator<Item = T>,
-    charge_of: impl Fn(&T) -> &Charge,
-) -> Option<T> {
-    let mut items = items.into_iter().peekable();
-    let first = items.next()?;
-    if items.peek().is_none() {
-        return Some(first);
-    }
-    std::iter::once(first).chain(items).min_by_key(|item| Reverse(charge_of(item).tightness()))
 }
 
 /// The demands of each rule and key: its own, and those on its former counters.
 pub(crate) fn by_rule(demands: &[Demand]) -> impl Iterator<Item = &[Demand]> {
     demands.chunk_by(|_, next| next.charge.is_former)
-}
-
-impl Demand {
-    /// The demand to tell the client of. There must be one.
-    #[inline]
-    pub(crate) fn tightest(demands: &[Self]) -> &Self {
-        tightest(demands, |demand| &demand.charge).expect("there is a demand")
-    }
 }

@@ -14,6 +14,7 @@ mod rules;
 mod charge;
 
 mod carry_over;
+mod standing;
 
 mod active_rule;
 

@@ -98,7 +98,7 @@ impl<'a> Bucket<'a> {
         self.to_counter(self.level.saturating_sub(refund), self.rate)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn resets_at(&self) -> Micros {
         self.empty_at
     }

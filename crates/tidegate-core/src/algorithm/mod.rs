@@ -138,7 +138,7 @@ fn div_ceil(dividend: u128, divisor: NonZeroU64) -> u64 {
 }
 
 /// A stored count as a divisor. Zero is only ever read from foreign data.
-#[inline(always)]
+#[inline]
 fn divisor(count: u32) -> NonZeroU64 {
     NonZeroU64::new(count.into()).unwrap_or(NonZeroU64::MIN)
 }

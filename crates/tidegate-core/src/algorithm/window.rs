@@ -22,7 +22,7 @@ pub(super) struct Window<'a> {
 }
 
 /// How long a window's count still matters after the window's end.
-#[inline(always)]
+#[inline]
 fn carry_over(quota: &Quota) -> Micros {
     if quota.algorithm == Algorithm::SlidingWindow { quota.window.get() } else { 0 }
 }
@@ -125,7 +125,7 @@ impl<'a> Window<'a> {
         self.add(cost)
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn resets_at(&self) -> Micros {
         self.end
     }

@@ -88,7 +88,7 @@ impl Key {
 
     /// The encoding, in which no two different keys are equal.
     #[doc(hidden)]
-    #[inline(always)]
+    #[inline]
     pub fn as_bytes(&self) -> &[u8] {
         &self.bytes
     }
@@ -149,7 +149,7 @@ impl Key {
 }
 
 impl Default for Key {
-    #[inline(always)]
+    #[inline]
     fn default() -> Self {
         Self::EMPTY
     }
@@ -225,7 +225,7 @@ pub trait ToKey {
 }
 
 impl ToKey for Key {
-    #[inline(always)]
+    #[inline]
     fn append_to(&self, key: &mut Key) {
         key.bytes.extend([&self.bytes]);
         key.is_ungrouped |= self.is_ungrouped;
@@ -312,14 +312,14 @@ key_by_reference! {
 key_by_reference!(impl<> http::HeaderValue: |value| value.as_bytes().trim_ascii(););
 
 impl ToKey for () {
-    #[inline(always)]
+    #[inline]
     fn append_to(&self, _: &mut Key) {}
 }
 
 macro_rules! key_by_tuple {
     ($($part:ident $index:tt),+) => {
         impl<$($part: ToKey),+> ToKey for ($($part,)+) {
-            #[inline(always)]
+            #[inline]
             fn append_to(&self, key: &mut Key) {
                 $(self.$index.append_to(key);)+
             }

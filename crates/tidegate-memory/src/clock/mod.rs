@@ -96,7 +96,7 @@ impl TimeSource {
     }
 
     /// The current time, if the caller supplied the clock.
-    #[inline(always)]
+    #[inline]
     pub fn supplied_now(&self) -> Option<Micros> {
         self.supplied.as_deref().map(read)
     }

@@ -11,7 +11,6 @@ use tidegate_core::ConfigError;
 
 use super::ledger::{Kind, Ledger};
 use crate::{
-    charge,
     limiter::{Admitted, Decision, Error, Permit, Receipt},
     request::ClientIp,
 };
@@ -22,11 +21,14 @@ pub(super) fn ledger<'a>(request: &'a Parts, extractor: &str) -> Result<&'a Ledg
 }
 
 fn tightest(ledger: &Ledger) -> Option<Decision> {
-    let mut best = None;
+    let mut best: Option<Decision> = None;
     ledger.for_each(|entry| {
         if entry.kind == Kind::Layer && !entry.admission.demands.is_empty() {
-            let both = best.take().into_iter().chain([entry.admission.decision()]);
-            best = charge::tightest(both, |decision| &decision.charge);
+            let own = entry.admission.decision();
+            best = best
+                .take()
+                .filter(|best| !own.standing.is_tighter_than(&best.standing))
+                .or(Some(own));
         }
     });
     best

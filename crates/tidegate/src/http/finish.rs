@@ -10,8 +10,9 @@ use super::{
     rpc_ending::{RpcEnding, grpc_succeeded},
 };
 use crate::{
-    charge::{Charge, Demand, Source, by_rule, tightest},
+    charge::{Source, by_rule},
     limiter::{Decision, Permit, Receipt, Snapshot},
+    standing::Standing,
 };
 
 /// A request that is inside a layer. If it never comes back out, its permits are freed.
@@ -164,7 +165,7 @@ fn write_tightest(
     shown: Option<&Decision>,
     headers: &mut HeaderMap,
 ) {
-    let shown = shown.map(|decision| (&*decision.snapshot, &decision.charge));
+    let shown = shown.map(|decision| (&*decision.snapshot, decision.standing));
     let mut best = shown;
     // A refusal or a status keeps its own numbers, even if another rule has less left.
     if shown.is_none() || entries.iter().all(|entry| entry.kind != Kind::Answer) {
@@ -175,13 +176,16 @@ fn write_tightest(
         {
             // An enclosing layer may yet refund its charges, and then writes them itself.
             if at >= layer || !has_refunds(entry) {
-                let charges = entry.admission.charges().map(|it| (&*entry.admission.snapshot, it));
-                best = tightest(best.into_iter().chain(charges), |(_, charge)| charge);
+                for standing in entry.admission.charges().map(Standing::of) {
+                    if best.as_ref().is_none_or(|(_, best)| standing.is_tighter_than(best)) {
+                        best = Some((&entry.admission.snapshot, standing));
+                    }
+                }
             }
         }
     }
     let (Some(best), style) = (best, &entries[layer].admission.snapshot.set.style) else { return };
-    write_numbers(best.0, best.1, style, headers);
+    write_numbers(best.0, &best.1, style, headers);
     if let Some(list) = style.list {
         write_lists(
             [best].into_iter().chain(listed(&entries[layer..])).chain(shown),
@@ -192,12 +196,13 @@ fn write_tightest(
 }
 
 /// Each rule of `entries` whose counter was read, for the header styles that list them all.
-pub(super) fn listed(entries: &[Entry]) -> impl Iterator<Item = (&Snapshot, &Charge)> {
+pub(super) fn listed(entries: &[Entry]) -> impl Iterator<Item = (&Snapshot, Standing)> {
     entries.iter().filter(|entry| entry.kind != Kind::OtherKey).flat_map(
         |Entry { admission, .. }| {
-            let charges =
-                by_rule(&admission.demands).map(|demands| &Demand::tightest(demands).charge);
-            charges.filter(|it| it.source != Source::Unread).map(|it| (&*admission.snapshot, it))
+            let read = by_rule(&admission.demands)
+                .map(Standing::tightest)
+                .filter(|(_, it)| it.charge.source != Source::Unread);
+            read.map(|(standing, _)| (&*admission.snapshot, standing))
         },
     )
 }

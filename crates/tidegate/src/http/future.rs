@@ -119,8 +119,10 @@ fn refuse(mut entry: Entry, outer: Option<Ledger>, error: &Error, head: &Parts) 
     diagnose_refusal(&entry, head);
     let mut response = error.respond(&Caller::of(head));
     let snapshot = Arc::clone(&entry.admission.snapshot);
-    if let Some((Decision { charge, .. }, style)) = error.decision().zip(snapshot.set.style.list) {
-        let rules = [(&*snapshot, charge)].into_iter().chain(listed(std::slice::from_ref(&entry)));
+    if let Some((Decision { standing, .. }, style)) = error.decision().zip(snapshot.set.style.list)
+    {
+        let rules =
+            [(&*snapshot, *standing)].into_iter().chain(listed(std::slice::from_ref(&entry)));
         write_lists(rules, style, response.headers_mut());
     }
     if let Some(outer) = outer {

@@ -13,9 +13,10 @@ use super::{
     ledger::{Entry, Kind, Ledger, enclosing},
 };
 use crate::{
-    charge::{Demand, Source, tightest},
+    charge::{Demand, Source},
     limiter::{Admitted, Decision, Error, admitted},
     request::Caller,
+    standing::Standing,
 };
 
 /// Extracts a way to check a named rule inside a handler. `?` gives the layer's own 429.
@@ -77,8 +78,8 @@ impl Guard {
         let snapshot = entry.admission.snapshot.clone();
         ledger.add(entry);
         let is_charge = |it: &Demand| it.charge.rule == rule && it.charge.source != Source::Exempt;
-        let charge = tightest(self.ledger.find(&snapshot, is_charge), |demand| &demand.charge);
-        Ok(charge.map(|demand| Decision::of(&snapshot, &demand.charge)))
+        let demands = self.ledger.find(&snapshot, is_charge);
+        Ok((!demands.is_empty()).then(|| Decision::of(&snapshot, Standing::tightest(&demands).0)))
     }
 
     async fn apply_to_key(&self, name: &str, key: Key, cost: u32) -> Result<Admitted, Error> {

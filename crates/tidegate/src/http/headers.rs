@@ -5,14 +5,14 @@ use http::{
     header::{CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER},
 };
 use smallvec::SmallVec;
-use tidegate_core::{Micros, Outcome};
+use tidegate_core::Micros;
 
 use crate::{
-    charge::Charge,
     header_values::number,
     limiter::{Decision, Snapshot, whole_seconds},
     request::starts_with,
     rules::{HeaderStyle, Style},
+    standing::Standing,
 };
 
 /// Keeps both IETF lists inside the 4 KB that nginx allows the head of a response.
@@ -41,7 +41,7 @@ fn insert(to: &mut HeaderMap, name: HeaderName, value: HeaderValue) {
 /// Writes the IETF draft's two RFC 9651 lists, with one item for each rule. Some clients read only
 /// the first, so the caller puts the tightest there.
 pub(super) fn write_lists<'a>(
-    charges: impl Iterator<Item = (&'a Snapshot, &'a Charge)>,
+    rules: impl Iterator<Item = (&'a Snapshot, Standing)>,
     style: HeaderStyle,
     to: &mut HeaderMap,
 ) {
@@ -49,34 +49,28 @@ pub(super) fn write_lists<'a>(
         if style == HeaderStyle::IetfDraft12 { (";a=", ";w=") } else { (";r=", ";t=") };
     let (mut policies, mut standings, mut names) =
         (List::new(), List::new(), SmallVec::<[&str; 4]>::new());
-    for (snapshot, charge @ Charge { quota, .. }) in charges {
-        let name = &*snapshot.policy(charge.rule).name;
-        if !charge.is_enforced() || names.contains(&name) || names.len() == MOST_LISTED {
+    for (snapshot, standing @ Standing { quota, limit, remaining, .. }) in rules {
+        let name = &*snapshot.policy(standing.rule).name;
+        if !standing.is_enforced || names.contains(&name) || names.len() == MOST_LISTED {
             continue;
         }
         for list in [&mut policies, &mut standings] {
             push(list, [if names.is_empty() { "\"" } else { ", \"" }, name, "\""]);
         }
         names.push(name);
-        push_parameter(
-            &mut policies,
-            ";q=",
-            if charge.is_closed { 0 } else { quota.limit().into() },
-        );
+        push_parameter(&mut policies, ";q=", if limit == 0 { 0 } else { quota.limit().into() });
         match quota.is_in_flight() {
             true => push(&mut policies, [r#";qu="concurrent-requests""#]),
             false => push_parameter(&mut policies, ";w=", whole_seconds(quota.window_micros())),
         }
-        let outcome = charge.outcome();
-        push_parameter(&mut standings, left, outcome.remaining().min(charge.limit()).into());
+        push_parameter(&mut standings, left, remaining.into());
         // This is the time until more quota, and `Retry-After` must not be earlier. A cost that can
         // never fit has no wait of its own, and under a limit of 0 there never is more.
-        let more_in =
-            match (outcome.is_allowed() && outcome.remaining() > 0) || charge.is_too_costly() {
-                true => reset_delay(&outcome),
-                false => whole_seconds(charge.wait().unwrap_or(outcome.wait_micros())),
-            };
-        if !charge.is_closed {
+        let more_in = match (standing.has_room && remaining > 0) || standing.is_hopeless {
+            true => reset_delay(&standing),
+            false => whole_seconds(standing.wait),
+        };
+        if limit > 0 {
             push_parameter(&mut standings, until, more_in);
         }
     }
@@ -98,8 +92,8 @@ fn push_parameter(list: &mut List, name: &str, value: u64) {
 }
 
 #[inline]
-fn reset_delay(outcome: &Outcome) -> u64 {
-    (outcome.reset_micros() - outcome.now_micros()).div_ceil(1_000_000)
+fn reset_delay(standing: &Standing) -> u64 {
+    (standing.reset_at - standing.now).div_ceil(1_000_000)
 }
 
 /// Whether a response that the layer let through is itself a refusal, such as an upstream's. Our
@@ -133,16 +127,16 @@ impl Decision {
         let mut headers = HeaderMap::new();
         self.write_headers(&mut headers);
         if !self.is_allowed() {
-            write_retry_headers(self.charge.wait(), &mut headers);
+            write_retry_headers(self.standing.retry_after(), &mut headers);
         }
         headers
     }
 
     pub(super) fn write_headers(&self, to: &mut HeaderMap) {
         let style = &self.snapshot.set.style;
-        write_numbers(&self.snapshot, &self.charge, style, to);
+        write_numbers(&self.snapshot, &self.standing, style, to);
         if let Some(list) = style.list {
-            write_lists([(&*self.snapshot, &self.charge)].into_iter(), list, to);
+            write_lists([(&*self.snapshot, self.standing)].into_iter(), list, to);
         }
     }
 }
@@ -151,18 +145,17 @@ impl Decision {
 #[inline]
 pub(super) fn write_numbers(
     snapshot: &Snapshot,
-    charge: &Charge,
+    standing: &Standing,
     style: &Style,
     to: &mut HeaderMap,
 ) {
     // Clients read the three numbers as a rate, which free permits are not.
-    if !charge.is_enforced() || (charge.quota.is_in_flight() && charge.reading.ok) {
+    if !standing.is_enforced || (standing.quota.is_in_flight() && standing.has_room) {
         return;
     }
-    let (outcome, limit) = (charge.outcome(), charge.limit());
-    let reset_epoch = outcome.reset_micros().div_ceil(1_000_000);
-    let remaining = outcome.remaining().min(limit);
-    let policy = snapshot.policy(charge.rule);
+    let Standing { limit, remaining, reset_at, .. } = *standing;
+    let reset_epoch = reset_at.div_ceil(1_000_000);
+    let policy = snapshot.policy(standing.rule);
     let limit = || {
         if limit == policy.limits.own.max_cost() {
             policy.limit_header.clone()
@@ -175,7 +168,7 @@ pub(super) fn write_numbers(
     }
     if let Some(family) = style.plain {
         let reset =
-            if family == HeaderStyle::IetfDraft6 { reset_delay(&outcome) } else { reset_epoch };
+            if family == HeaderStyle::IetfDraft6 { reset_delay(standing) } else { reset_epoch };
         insert_numbers([LIMIT, REMAINING, RESET], limit(), remaining, reset, to);
     }
 }

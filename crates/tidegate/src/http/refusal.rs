@@ -156,7 +156,7 @@ impl Error {
     /// How long the client should wait, if waiting can help.
     fn wait(&self) -> Option<Micros> {
         match &self.0.cause {
-            Cause::Limited => self.decision()?.charge.wait(),
+            Cause::Limited => self.decision()?.standing.retry_after(),
             Cause::Check(CheckError::WaitTooLong { needed }) => Some(micros(*needed)),
             Cause::Check(CheckError::TableFull) | Cause::Store(_) => Some(OUTAGE_WAIT),
             _ => None,
@@ -226,7 +226,7 @@ impl Error {
     }
 
     fn retry_date(&self, wait: Micros) -> String {
-        let decided_at = self.decision().map(|it| it.charge.outcome().now_micros());
+        let decided_at = self.decision().map(|it| it.standing.now);
         let now = decided_at.unwrap_or_else(|| TimeSource::system().now());
         let at = now.saturating_add(wait).min(MAX_TIME);
         let at = SystemTime::UNIX_EPOCH + Duration::from_millis(at.div_ceil(1_000));

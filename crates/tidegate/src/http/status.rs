@@ -156,17 +156,18 @@ async fn standing(
         )?;
         draft.complete().await?;
     }
-    let mut decision = entry.admission.clone().check(Op::Peek).await?;
     let is_own = |it: &&Demand| it.charge.rule == rule && it.key == entry.admission.demands[0].key;
-    if let Some(own) = charged.iter().find(is_own).filter(|it| it.charge.takes_permits()) {
-        leave_out_permits(&mut decision.charge, own.charge.ask.cost);
+    let own = charged.iter().find(is_own).filter(|it| it.charge.takes_permits());
+    let decided = entry.admission.decide(Op::Peek).await;
+    if let Some(own) = own {
+        leave_out_permits(&mut entry.admission.demands[0].charge, own.charge.ask.cost);
     }
-    Ok(decision)
+    entry.admission.conclude(Op::Peek, decided)
 }
 
 /// The asking request's own permits cannot go back before its answer, but will be free after it.
 fn leave_out_permits(charge: &mut Charge, permits: u32) {
-    let cap = charge.limit();
+    let cap = charge.quota.max_cost();
     let held = match &mut charge.reading.usage {
         Usage::Counter(counter) => &mut counter.first,
         Usage::Log(leases) => &mut leases.used,

@@ -15,6 +15,7 @@ use crate::{
     charge::{Charge, Demand, Demands, Failure, by_rule},
     rules::Claims,
     runtime,
+    standing::Standing,
     telemetry::Verdict,
 };
 
@@ -103,7 +104,7 @@ impl Admission {
 
     /// Charges or peeks at the counters, wherever they are. If the caller leaves while the store is
     /// answering, the charge is given back.
-    pub(super) async fn decide(&mut self, op: Op) -> Result<(), Failure> {
+    pub(crate) async fn decide(&mut self, op: Op) -> Result<(), Failure> {
         let Some(op) = self.screen(op).filter(|_| !self.is_local()) else {
             return self.decide_now(op);
         };
@@ -147,14 +148,11 @@ impl Admission {
             self.refuse_permits()?;
         }
         let decided = self.decide(op).await;
-        self.into_decision(op, decided)
+        self.conclude(op, decided)
     }
 
-    pub(super) fn into_decision(
-        self,
-        op: Op,
-        decided: Result<(), Failure>,
-    ) -> Result<Decision, Error> {
+    /// Reports what was decided for a direct call, and gives the tightest decision.
+    pub(crate) fn conclude(&self, op: Op, decided: Result<(), Failure>) -> Result<Decision, Error> {
         self.report(op, decided, Asker::default())?;
         Ok(self.decision())
     }
@@ -224,27 +222,31 @@ impl Admission {
             snapshot.count_failure(failure.0);
             return Err(Error::of_failure(snapshot, failure));
         }
-        let tell_hook = |Demand { key, charge }: &Demand| {
+        let tell_hook = |(standing, Demand { key, .. }): (Standing, &Demand)| {
             let Some(hook) = &snapshot.backend.on_refusal else { return };
-            let decision = &Decision::of(snapshot, charge);
+            let decision = &Decision::of(snapshot, standing);
             hook(&Refusal { decision, key, request: asker.request, client: asker.client.copied() });
         };
-        for demand in by_rule(&self.demands).map(Demand::tightest).filter(|_| op == Op::Charge) {
+        for (standing, demand) in
+            by_rule(&self.demands).map(Standing::tightest).filter(|_| op == Op::Charge)
+        {
             match (is_admitted, demand.charge.reading.ok) {
                 (true, true) => snapshot.count(&demand.charge, Verdict::Allowed),
                 (true, false) => {
                     snapshot.count(&demand.charge, Verdict::ShadowRefused);
-                    tell_hook(demand);
+                    tell_hook((standing, demand));
                 }
                 (false, _) if demand.charge.admits() => {}
                 (false, _) => snapshot.count(&demand.charge, Verdict::Refused),
             }
         }
-        if op == Op::Charge && !is_admitted {
-            tell_hook(Demand::tightest(&self.demands));
+        if op == Op::Charge && !is_admitted && snapshot.backend.on_refusal.is_some() {
+            tell_hook(Standing::tightest(&self.demands));
         }
         for charge in self.charges().filter(|charge| charge.is_too_costly() && !charge.admits()) {
-            let error = |error| Error::from(error).with_decision(Decision::of(snapshot, charge));
+            let error = |error| {
+                Error::from(error).with_decision(Decision::of(snapshot, Standing::of(charge)))
+            };
             charge.quota.check_cost(charge.ask.cost).map_err(error)?;
         }
         Ok(is_admitted)
@@ -252,7 +254,7 @@ impl Admission {
 
     /// The tightest decision. There must be a demand.
     pub(crate) fn decision(&self) -> Decision {
-        Decision::of(&self.snapshot, &Demand::tightest(&self.demands).charge)
+        Decision::of(&self.snapshot, Standing::tightest(&self.demands).0)
     }
 
     /// A receipt for each rule and key, in their order.

@@ -11,7 +11,7 @@ use serde::{Serialize, Serializer, ser::SerializeStruct};
 use tidegate_core::Micros;
 
 use super::snapshot::Snapshot;
-use crate::{charge::Charge, rules::Policy};
+use crate::{rules::Policy, standing::Standing};
 
 /// Whether a request passed, and where its key now stands under the tightest rule.
 ///
@@ -34,7 +34,7 @@ use crate::{charge::Charge, rules::Policy};
 #[must_use = "a refusal is an `Ok` too; look at `is_allowed()`, or call `limit` in place of `check`"]
 pub struct Decision {
     pub(crate) snapshot: Arc<Snapshot>,
-    pub(crate) charge: Charge,
+    pub(crate) standing: Standing,
 }
 
 /// A wait as `Retry-After` gives it.
@@ -43,19 +43,19 @@ pub(crate) fn whole_seconds(wait: Micros) -> u64 {
 }
 
 impl Decision {
-    pub(crate) fn of(snapshot: &Arc<Snapshot>, charge: &Charge) -> Self {
-        Self { snapshot: snapshot.clone(), charge: *charge }
+    pub(crate) fn of(snapshot: &Arc<Snapshot>, standing: Standing) -> Self {
+        Self { snapshot: snapshot.clone(), standing }
     }
 
     #[inline]
     pub(crate) fn policy(&self) -> &Policy {
-        self.snapshot.policy(self.charge.rule)
+        self.snapshot.policy(self.standing.rule)
     }
 
     /// Whether the request passed. Under a shadow rule it always does.
     #[inline]
     pub fn is_allowed(&self) -> bool {
-        self.charge.admits()
+        self.standing.admits()
     }
 
     /// The rule's name.
@@ -65,23 +65,23 @@ impl Decision {
 
     /// The capacity: the most that can be spent at once.
     pub fn limit(&self) -> u32 {
-        self.charge.limit()
+        self.standing.limit
     }
 
     /// What is left of the capacity, rounded down.
     pub fn remaining(&self) -> u32 {
-        self.charge.outcome().remaining().min(self.limit())
+        self.standing.remaining
     }
 
     /// See [`Outcome::reset`](crate::Outcome::reset).
     pub fn reset(&self) -> SystemTime {
-        self.charge.outcome().reset()
+        SystemTime::UNIX_EPOCH + Duration::from_micros(self.standing.reset_at)
     }
 
     /// For a refusal, the least wait after which the same request passes. Under a limit of 0 there
     /// is none.
     pub fn retry_after(&self) -> Option<Duration> {
-        self.charge.wait().map(Duration::from_micros)
+        self.standing.retry_after().map(Duration::from_micros)
     }
 
     /// The rule's message for the clients that it refuses.
@@ -91,20 +91,20 @@ impl Decision {
 
     /// Whether the rule is a shadow that would have refused the request.
     pub fn is_shadow_refusal(&self) -> bool {
-        self.charge.ask.shadow && !self.charge.reading.ok
+        self.standing.is_shadow && !self.standing.has_room
     }
 
     /// Whether the store had failed, so that the rule's `on_store_error` decided, or the look-up
     /// of the key or the plan had run out of time.
     pub fn is_degraded(&self) -> bool {
-        self.charge.is_degraded()
+        self.standing.is_degraded
     }
 }
 
 impl Serialize for Decision {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let retry_after = self.charge.wait().map(whole_seconds);
-        let reset = self.charge.outcome().reset_micros();
+        let retry_after = self.standing.retry_after().map(whole_seconds);
+        let reset = self.standing.reset_at;
         let mut fields = serializer.serialize_struct("Decision", 5)?;
         fields.serialize_field("allowed", &self.is_allowed())?;
         fields.serialize_field("limit", &self.limit())?;

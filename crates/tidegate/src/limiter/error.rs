@@ -86,7 +86,7 @@ impl Error {
     }
 
     pub(super) fn with_decision(self, decision: Decision) -> Self {
-        let mut error = self.in_rule(&decision.snapshot, decision.charge.rule);
+        let mut error = self.in_rule(&decision.snapshot, decision.standing.rule);
         error.0.decision = Some(decision);
         error
     }

@@ -3,6 +3,7 @@
 mod admission;
 mod all;
 mod builder;
+mod check;
 mod current;
 mod decision;
 mod error;
@@ -22,6 +23,7 @@ use std::{fmt, sync::Arc};
 pub(crate) use admission::{Admission, Asker};
 pub use all::All;
 pub use builder::LimiterBuilder;
+use check::Check;
 pub(crate) use decision::whole_seconds;
 pub use decision::{Admitted, Decision};
 pub(crate) use error::admitted;
@@ -32,12 +34,9 @@ pub use permit::Permit;
 pub use query::Query;
 pub use receipt::Receipt;
 pub(crate) use snapshot::Snapshot;
-use tidegate_core::{Op, Quota, ToKey};
+use tidegate_core::{Quota, ToKey};
 
-use crate::{
-    rules::{Claims, Rules},
-    telemetry::Verdict,
-};
+use crate::rules::Rules;
 
 /// Rules and their counters. Clones share the counters and are cheap.
 ///
@@ -140,21 +139,13 @@ impl Limiter {
     ///
     /// Those of a [`Query`], such as a cost above the capacity.
     #[inline]
-    pub async fn check_n(&self, rule: &str, key: impl ToKey, cost: u32) -> Result<Decision, Error> {
-        let pending = {
-            let snapshot = self.snapshot();
-            let active = &snapshot.rules[snapshot.find(rule)?];
-            if snapshot.backend.remote.is_none()
-                && let Some(charge) = active.try_admit(&key, cost, &snapshot.backend.time)
-            {
-                snapshot.count(&charge, Verdict::Allowed);
-                return Ok(Decision { snapshot, charge });
-            }
-            let mut admission = Admission::new(snapshot);
-            admission.add(rule, key, cost, &Claims::default())?;
-            Box::pin(admission.check(Op::Charge))
-        };
-        pending.await
+    pub fn check_n(
+        &self,
+        rule: &str,
+        key: impl ToKey,
+        cost: u32,
+    ) -> impl Future<Output = Result<Decision, Error>> {
+        Check { limiter: &self.0.current, rule, key, cost, pending: None }
     }
 
     /// Says whether 1 would pass. It charges and stores nothing.

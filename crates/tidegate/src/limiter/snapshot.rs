@@ -55,7 +55,7 @@ impl Snapshot {
     }
 
     /// Logs and counts what became of a charge.
-    #[inline(always)]
+    #[inline]
     pub(super) fn count(&self, charge: &Charge, verdict: Verdict) {
         let ActiveRule { policy, seen, table, .. } = &*self.rules[charge.rule];
         if charge.source != Source::Exempt {

@@ -15,6 +15,7 @@ use super::{
 use crate::{
     cause::Cause,
     charge::{Demand, Failure, Source, by_rule},
+    standing::Standing,
 };
 
 /// A waiter that finds the store's queue full asks again after this.
@@ -39,8 +40,8 @@ pub(super) async fn wait(
         is_caller: true,
     };
     match waiter.charge_in_turn(&mut admission).await {
-        Ok(()) => admission.into_decision(Op::Charge, Ok(())),
-        Err(Exit::Failed(failure)) => admission.into_decision(Op::Charge, Err(failure)),
+        Ok(()) => admission.conclude(Op::Charge, Ok(())),
+        Err(Exit::Failed(failure)) => admission.conclude(Op::Charge, Err(failure)),
         Err(Exit::Invalid(error)) => Err(error),
         Err(Exit::GaveUp(error, _)) => {
             // The attempts are not reported, so the hook and the metrics get this one refusal.
@@ -211,7 +212,7 @@ impl Waiter<'_> {
         if !admission.admits() && next.is_none_or(|next| op == Op::Charge && next.id != line.id) {
             return Err(Left::Moved(admission.into()));
         }
-        let charge = Demand::tightest(&admission.demands).charge;
+        let charge = Standing::tightest(&admission.demands).1.charge;
         Ok((Reading { ok: admission.admits(), ..charge.reading }, charge.ask.quota, admission))
     }
 }

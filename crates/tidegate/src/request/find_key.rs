@@ -27,7 +27,7 @@ pub(crate) enum Keyless {
 pub(crate) type KeyLookup = BoxFuture<'static, Result<(Key, bool), Keyless>>;
 
 /// Appends `value` if there is one, and says whether there was.
-#[inline(always)]
+#[inline]
 fn append(value: Option<impl ToKey>, key: &mut Key) -> bool {
     value.map(|value| value.append_to(key)).is_some()
 }
