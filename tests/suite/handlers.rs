@@ -112,7 +112,7 @@ async fn the_status_route_shows_the_callers_own_standing(site: Site) {
         assert_eq!((reply.status, reply.header("cache-control")), (200, "no-store"));
         assert_eq!(
             reply.json(),
-            json!({ "allowed": false, "limit": 1, "remaining": 0, "reset": 60_000, "retryAfter": 60 })
+            json!({ "allowed": false, "limit": 1, "remaining": 0, "used": 1, "reset": 60_000, "retryAfter": 60 })
         );
         assert_eq!(send(&app, status("b")).await.json()["remaining"], 1);
         assert_eq!(send(&app, status("a").header("x-paid", "1")).await.json()["remaining"], 8);

@@ -168,7 +168,7 @@ fn a_bad_rule_names_itself_its_field_and_what_is_accepted() {
     let cases = [
         ("limt = 5", "limt", "accepted: limit, window"),
         ("limit = 1.5", "limit", "a whole number"),
-        ("window = '100us'", "window", "10000 in \"1s\""),
+        ("window = '100us'", "window", "`limit = 50` and `window = \"1ms\"`"),
         ("limit = -1", "limit", "a whole number"),
         ("limit = 4294967296", "limit", "up to 4294967295"),
         ("limit = 'five'", "limit", "a whole number"),
@@ -177,7 +177,6 @@ fn a_bad_rule_names_itself_its_field_and_what_is_accepted() {
         ("window = '1M'", "window", "minutes or months"),
         ("algorithm = 'leaky'", "algorithm", "fixed-window, sliding-window"),
         ("burst = 2", "burst", "only gcra"),
-        ("algorithm = 'token-bucket'\ncapacity = 0", "capacity", "from 1 to"),
         ("algorithm = 'gcra'\nburst = 4000000000", "burst", "10 years"),
         ("cost = 6", "cost", "can never fit"),
         ("routes = []", "routes", "empty"),

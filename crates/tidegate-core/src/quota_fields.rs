@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// The fields that were written, not yet checked. A span that did not parse holds the reason.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 #[expect(missing_docs, reason = "each is the field of that name in the rules file")]
 pub struct QuotaFields {
     pub limit: Option<u32>,
@@ -41,6 +41,31 @@ impl QuotaFields {
         "in_flight",
         "lease",
     ];
+
+    /// The fields that would make `quota`, but for its anchor and zone.
+    pub fn of(quota: &Quota) -> Self {
+        let (limit, algorithm, capacity) =
+            (Some(quota.limit()), quota.algorithm(), quota.max_cost());
+        if let Some(lease) = quota.lease_micros() {
+            return Self {
+                in_flight: limit,
+                lease: Some(Ok(Duration::from_micros(lease))),
+                ..Self::default()
+            };
+        } else if let period @ Some(_) = quota.period() {
+            return Self { limit, period, ..Self::default() };
+        }
+        Self {
+            limit,
+            window: Some(Ok(quota.window())),
+            algorithm: Some(algorithm),
+            capacity: (algorithm == Algorithm::TokenBucket && Some(capacity) != limit)
+                .then_some(capacity),
+            burst: (algorithm == Algorithm::Gcra).then_some(capacity - 1),
+            from_first_use: quota.is_from_first_use().then_some(true),
+            ..Self::default()
+        }
+    }
 
     /// Takes these fields out of `fields`.
     ///

@@ -37,6 +37,12 @@ impl Fields {
         }
     }
 
+    /// Takes `field` if it is this word, and says whether it was.
+    pub fn take_word(&mut self, field: &str, wanted: &str) -> bool {
+        self.0.get(field).is_some_and(|value| word(value) == wanted)
+            && self.0.remove(field).is_some()
+    }
+
     pub fn take<T>(
         &mut self,
         field: &str,

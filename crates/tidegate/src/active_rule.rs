@@ -12,7 +12,8 @@ use tidegate_memory::{Bounds, Entry, LogThrottle, MemoryStore, Table, TimeSource
 use crate::{
     carry_over::Past,
     charge::{Charge, Demand, Demands, Failure, Source},
-    rules::{Choice, Claims, Limits, Policy, Scope, ScopeId},
+    request::Plan,
+    rules::{Access, Choice, Claims, Limits, Policy},
     standing::Standing,
     telemetry::{self, RuleTelemetry, Verdict},
 };
@@ -30,7 +31,7 @@ pub(crate) struct ActiveRule {
     index: usize,
     /// Whether the rule's own quota is everyone's, unless code brings another.
     is_plain: bool,
-    /// Whether the limits, present or former, have plans or ranges of addresses.
+    /// Whether a request's plan or its address can change its quota, present or former.
     pub(crate) reads_plan: bool,
     pub(crate) reads_address: bool,
     pub(crate) past: Past,
@@ -49,19 +50,24 @@ pub(crate) struct Seen {
     pub(crate) late_lookups: LogThrottle,
     /// Quotas from code with another algorithm or window than the rule's. Each is another counter.
     other_kinds: RwLock<Vec<Quota>>,
-    unknown_plans: RwLock<Vec<ScopeId>>,
+    unknown_plans: RwLock<Vec<Plan>>,
     /// How often the rule was reloaded. Only its newest settings may set the table's bounds.
     reloads: Mutex<u32>,
 }
 
 /// Adds `new` to a short list that is mostly read, and says whether it did.
-fn note<T>(list: &RwLock<Vec<T>>, most: usize, new: T, is_same: impl Fn(&T) -> bool) -> bool {
+fn note<T: Clone>(
+    list: &RwLock<Vec<T>>,
+    most: usize,
+    new: &T,
+    is_same: impl Fn(&T) -> bool,
+) -> bool {
     let is_new = |list: &[T]| list.len() < most && !list.iter().any(&is_same);
     if !is_new(&list.read().unwrap_or_else(PoisonError::into_inner)) {
         return false;
     }
     let mut list = list.write().unwrap_or_else(PoisonError::into_inner);
-    is_new(&list).then(|| list.push(new)).is_some()
+    is_new(&list).then(|| list.push(new.clone())).is_some()
 }
 
 impl ActiveRule {
@@ -87,7 +93,8 @@ impl ActiveRule {
         }
         let any = |has: fn(&Limits) -> bool| has(limits) || past.limits.iter().any(|it| has(&it.0));
         Self {
-            reads_plan: any(|limits| limits.has_plans),
+            reads_plan: policy.plan.is_some()
+                || any(|it| it.plans().len() > 0 || it.quotas().any(|it| it.period().is_some())),
             reads_address: any(Limits::has_ranges),
             index,
             is_plain: policy.enabled && limits.is_plain() && past.limits.is_empty(),
@@ -153,7 +160,8 @@ impl ActiveRule {
 
     /// Adds a demand that passes and is not counted.
     pub(crate) fn add_exempt(&self, demands: &mut Demands, time: &TimeSource) {
-        let mut charge = Charge { is_closed: self.policy.limits.is_closed, ..self.charge(0) };
+        let access = if self.policy.limits.is_closed { Access::Closed } else { Access::Counted };
+        let mut charge = Charge { access, ..self.charge(0) };
         charge.exempt(time.now());
         demands.push(Demand { key: Key::EMPTY, charge });
     }
@@ -184,10 +192,6 @@ impl ActiveRule {
             (demands.last_mut().expect("it was just added"), &self.policy.limits);
         let key_address = key.as_address();
         key.group_ipv6(self.policy.ipv6_prefix);
-        if !self.policy.enabled {
-            charge.is_closed = limits.is_closed;
-            return charge.exempt(time.now());
-        }
         self.note_claims(&claims);
         if claims.is_relayed {
             // Anyone can send a forwarding header, so a proxy's override holds if it is the stricter.
@@ -204,14 +208,16 @@ impl ActiveRule {
         let choice =
             limits.choose(key, &claims, || time.now(), |quota, at| formers.push((quota, at)));
         (charge.quota, charge.ask.quota, charge.until) = (choice.quota, choice.quota, choice.until);
-        (charge.is_closed, charge.is_overridden) = (choice.is_closed, choice.is_override);
+        (charge.access, charge.origin, charge.speaker) =
+            (choice.access, choice.origin, choice.speaker);
         if choice.quota.is_in_flight() {
             // Permits start no penalty, even where the rule's own quota does.
             charge.ask.block_for = 0;
         }
-        if choice.is_closed {
-            charge.reading = Reading { ok: charge.ask.cost == 0, ..Reading::untouched(time.now()) };
-            return;
+        if choice.access == Access::Unlimited || !self.policy.enabled {
+            return charge.exempt(time.now());
+        } else if choice.access == Access::Closed {
+            charge.reading = Reading::untouched(time.now());
         }
         if self.has_live_past(time) {
             for &(ref limits, ended_at) in &self.past.limits {
@@ -261,13 +267,15 @@ impl ActiveRule {
         if let Some(quota) = claims.quota {
             let is_same = |known: &Quota| known.counter_kind() == quota.counter_kind();
             if !is_same(&limits.own) {
-                note(&self.seen.other_kinds, MOST_OTHER_KINDS, quota, is_same);
+                note(&self.seen.other_kinds, MOST_OTHER_KINDS, &quota, is_same);
             }
-        } else if let Some((plan, id)) = claims.plan.map(|plan| (plan, Scope::Plan(plan).id()))
-            && limits.get(id).is_none()
-            && note(&self.seen.unknown_plans, MOST_UNKNOWN_PLANS, id, |known| *known == id)
+        } else if let Some(plan) = claims.plan
+            && !limits.has_plan(plan.name())
+            // A rule with no plans is given one for its billing day, or for the other rules.
+            && limits.plans().len() > 0
+            && note(&self.seen.unknown_plans, MOST_UNKNOWN_PLANS, plan, |it| it.name() == plan.name())
         {
-            telemetry::unknown_plan(name, plan);
+            telemetry::unknown_plan(name, plan.name());
         }
     }
 
@@ -275,11 +283,19 @@ impl ActiveRule {
         self.seen.other_kinds.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
-    /// A quota for each counter that a key may have under this rule, `also`'s included.
-    pub(crate) fn all_kinds(&self, also: Quota) -> Vec<Quota> {
-        let limits = self.past.limits.iter().map(|(limits, _)| limits).chain([&self.policy.limits]);
-        let mut quotas = self.other_kinds();
-        quotas.extend(limits.flat_map(|limits| limits.quotas()).chain([also]));
+    /// A quota for each counter that `key` may have under this rule, `also`'s included.
+    pub(crate) fn all_kinds(&self, key: &Key, also: Quota, now: Micros) -> Vec<Quota> {
+        let (from_code, mut quotas) = (self.other_kinds(), vec![also]);
+        for limits in self.past.limits.iter().map(|(limits, _)| limits).chain([&self.policy.limits])
+        {
+            quotas.extend(limits.quotas().chain(from_code.iter().copied()));
+            // An override makes another quota over each plan, and over each quota from code.
+            limits.for_each_claim(&from_code, |claims| {
+                let claims = Claims { address: key.as_address(), ..claims };
+                let choice = limits.choose(key, &claims, || now, |quota, _| quotas.push(quota));
+                quotas.push(choice.quota);
+            });
+        }
         quotas.sort_by_key(Quota::counter_kind);
         quotas.dedup_by_key(|quota| quota.counter_kind());
         quotas
@@ -306,9 +322,14 @@ impl ActiveRule {
     }
 }
 
-fn rate_and_burst(Choice { quota, is_closed, .. }: Choice) -> (f64, u32) {
-    let rate = f64::from(quota.limit()) / quota.window_micros() as f64;
-    if is_closed { (0.0, 0) } else { (rate, quota.max_cost()) }
+fn rate_and_burst(Choice { quota, access, .. }: Choice) -> (f64, u32) {
+    match access {
+        Access::Counted => {
+            (f64::from(quota.limit()) / quota.window_micros() as f64, quota.max_cost())
+        }
+        Access::Closed => (0.0, 0),
+        Access::Unlimited => (f64::INFINITY, 0),
+    }
 }
 
 /// Runs `op` on this process's tables, in one atomic step.
@@ -327,9 +348,9 @@ pub(crate) fn run_in_memory(
         *source = Source::Memory;
         Entry { table: &rule.table, id, ask, reading }
     }
-    let is_counted = |demand: &&mut Demand| demand.charge.needs_counter();
+    let is_counted = |demand: &&mut Demand| demand.charge.needs_counter(*op);
     let ran = match &mut *demands {
-        [one] if one.charge.needs_counter() => {
+        [one] if one.charge.needs_counter(*op) => {
             Table::run(op, &mut [entry(rules, one)], || time.now())
         }
         several => {

@@ -1,9 +1,12 @@
 //! What one rule asks of one counter, and the answer.
 
 use smallvec::SmallVec;
-use tidegate_core::{Ask, Key, Micros, Quota, Reading};
+use tidegate_core::{Ask, Key, Micros, Op, Quota, Reading};
 
-use crate::cause::Cause;
+use crate::{
+    cause::Cause,
+    rules::{Access, Origin},
+};
 
 /// A charge, and the key whose counter it is for.
 #[derive(Clone)]
@@ -30,9 +33,11 @@ pub(crate) struct Charge {
     pub(crate) until: Micros,
     pub(crate) reading: Reading,
     pub(crate) source: Source,
-    /// Whether the limit is 0. The quota then only names the key's counter.
-    pub(crate) is_closed: bool,
-    pub(crate) is_overridden: bool,
+    /// Unless the limit counts, the quota only names the key's counter.
+    pub(crate) access: Access,
+    pub(crate) origin: Origin,
+    /// Whose message a refusal has; see [`Limits::message`](crate::rules::Limits::message).
+    pub(crate) speaker: u32,
     /// Whether this is the counter that the key had before a change of limits.
     pub(crate) is_former: bool,
     /// Whether its key or quota stands in for one whose look-up ran out of time.
@@ -67,8 +72,9 @@ impl Charge {
             until: Micros::MAX,
             reading: Reading::untouched(0),
             source: Source::Unread,
-            is_closed: false,
-            is_overridden: false,
+            access: Access::Counted,
+            origin: Origin::Rule,
+            speaker: 0,
             is_former: false,
             is_stand_in: false,
         }
@@ -79,10 +85,21 @@ impl Charge {
         (self.ask.cost, self.reading, self.source) = (0, Reading::untouched(now), Source::Exempt);
     }
 
-    /// Whether deciding the charge takes a look at its counter.
+    /// Whether `op` goes to the counter. A limit of 0 refuses a charge with no look at it.
     #[inline]
-    pub(crate) fn needs_counter(&self) -> bool {
-        !self.is_closed && self.source != Source::Exempt
+    pub(crate) fn needs_counter(&self, op: Op) -> bool {
+        self.source != Source::Exempt && (self.access == Access::Counted || op != Op::Charge)
+    }
+
+    /// Whether the limit is 0.
+    #[inline]
+    pub(crate) fn is_closed(&self) -> bool {
+        self.access == Access::Closed && self.source != Source::Exempt
+    }
+
+    #[inline]
+    pub(crate) fn has_room(&self) -> bool {
+        self.reading.ok && !self.is_closed()
     }
 
     #[inline]
@@ -93,18 +110,18 @@ impl Charge {
     /// Whether the request may pass: there was room, or the rule is a shadow.
     #[inline]
     pub(crate) fn admits(&self) -> bool {
-        self.reading.ok || self.ask.shadow
+        self.has_room() || self.ask.shadow
     }
 
     #[inline]
     pub(crate) fn is_too_costly(&self) -> bool {
-        self.ask.cost > self.quota.max_cost() && !self.is_closed
+        self.ask.cost > self.quota.max_cost() && self.access == Access::Counted
     }
 
     /// Whether no wait would let the request pass.
     #[inline]
     pub(crate) fn is_hopeless(&self) -> bool {
-        self.is_too_costly() || (self.is_closed && !self.reading.ok)
+        self.is_too_costly() || self.is_closed()
     }
 
     /// Whether the store had failed, or a look-up had run out of time.

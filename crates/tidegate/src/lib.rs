@@ -28,15 +28,19 @@ mod http;
 pub mod pacing;
 
 pub use limiter::{
-    Admitted, All, Decision, Error, ErrorKind, Limiter, LimiterBuilder, Permit, Query, Receipt,
-    Refusal,
+    Admitted, All, Decision, Error, ErrorKind, Event, EventKind, Limiter, LimiterBuilder, Permit,
+    Query, Receipt, Refusal, Reload,
 };
+pub use remote::StoreHealth;
 pub use request::{ClientIp, Identity, KeyBy, Plan};
-pub use rules::{BodyStyle, Changes, HeaderStyle, OnStoreError, Rule, Rules, RulesBuilder, Terms};
+pub use rules::{
+    BodyStyle, Changes, HeaderStyle, OnStoreError, Origin, Rule, RuleInfo, Rules, RulesBuilder,
+    Terms,
+};
 #[cfg(feature = "cloudflare")]
 pub use tidegate_cloudflare::{DurableObjectStore, RateLimitObject};
 pub use tidegate_core::{
-    Algorithm, CheckError, ConfigError, IntoDuration, Key, Outcome, Period, Quota, ToKey,
+    Algorithm, CheckError, ConfigError, IntoDuration, Key, KeyPart, Outcome, Period, Quota, ToKey,
 };
 pub use tidegate_memory::{
     Clock, GlobalLimiter, KeyedLimiter, KeyedLimiterBuilder, ManualClock, MemoryStore, SystemClock,

@@ -5,7 +5,10 @@ use std::cmp::Reverse;
 use tidegate_core::{Micros, Quota, Reading};
 use tidegate_memory::in_wall_time;
 
-use crate::charge::{Charge, Demand, Source};
+use crate::{
+    charge::{Charge, Demand, Source},
+    rules::{Access, Origin},
+};
 
 /// Where a key stands under one rule, worked out from a decided charge. Times are the wall clock's.
 #[derive(Clone, Copy)]
@@ -15,6 +18,12 @@ pub(crate) struct Standing {
     pub(crate) quota: Quota,
     pub(crate) limit: u32,
     pub(crate) remaining: u32,
+    pub(crate) used: u64,
+    /// The end of the key's penalty, or 0.
+    pub(crate) blocked_until: Micros,
+    pub(crate) access: Access,
+    pub(crate) origin: Origin,
+    pub(crate) speaker: u32,
     pub(crate) now: Micros,
     pub(crate) reset_at: Micros,
     /// Until the same request passes, or for one that passed, until one more can.
@@ -39,7 +48,12 @@ impl Standing {
         let outcome = reading.outcome(&ask.quota, cost);
         let outcome =
             in_wall_time(if quota.is_in_flight() { outcome.of_permits() } else { outcome });
-        let limit = if charge.is_closed { 0 } else { quota.max_cost() };
+        let (limit, remaining) = match charge.access {
+            Access::Counted => (quota.max_cost(), outcome.remaining().min(quota.max_cost())),
+            Access::Closed => (0, 0),
+            Access::Unlimited => (u32::MAX, u32::MAX),
+        };
+        let penalty = reading.blocked_until.saturating_sub(reading.now);
         let is_enforced =
             !ask.shadow && !matches!(charge.source, Source::Uncounted | Source::Exempt);
         // Permits have no headers unless they refuse, so any other rule that binds comes first.
@@ -57,11 +71,16 @@ impl Standing {
             rule: *rule,
             quota: *quota,
             limit,
-            remaining: outcome.remaining().min(limit),
+            remaining,
+            used: reading.used(&ask.quota),
+            blocked_until: if penalty > 0 { outcome.now_micros() + penalty } else { 0 },
+            access: charge.access,
+            origin: charge.origin,
+            speaker: charge.speaker,
             now: outcome.now_micros(),
             reset_at: outcome.reset_micros(),
             wait,
-            has_room: reading.ok,
+            has_room: charge.has_room(),
             is_shadow: ask.shadow,
             is_enforced,
             is_degraded: charge.is_degraded(),

@@ -227,7 +227,7 @@ async fn no_change_hands_out_fresh_quota(site: Site) {
             reload(&limiter, api(own.clone()));
             since.extend((*limit > 0).then_some((*seconds, 0)));
             let room = |&(window, used): &(u32, u32)| {
-                (limit * window.max(*seconds) / seconds).saturating_sub(used)
+                (limit * window.max(*seconds)).div_ceil(*seconds).saturating_sub(used)
             };
             let expected = since.iter().map(room).min().unwrap_or(0).min(*sent);
             assert_eq!(passes(&limiter, *sent).await, expected, "{own:?} in {steps:#?}");

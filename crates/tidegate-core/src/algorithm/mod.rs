@@ -58,6 +58,7 @@ impl Counter {
     }
 
     /// What is in use, rounded up.
+    #[inline(always)]
     pub fn used(self, quota: &Quota, now: Micros) -> u64 {
         with_state!(self, quota, now, |state| state.used())
     }

@@ -1,5 +1,7 @@
 //! When one customer's periods start.
 
+use std::sync::LazyLock;
+
 use super::zones;
 use crate::{Algorithm, ConfigError, Micros, Quota};
 
@@ -32,6 +34,13 @@ impl BillingDay {
         let zone = zones::find(name).map_err(|reason| ConfigError::new("time_zone", reason))?;
         Ok(Self { zone: Some(zone), ..self })
     }
+
+    /// These settings, with what they leave out taken from `below`.
+    #[inline]
+    #[must_use]
+    pub fn or(self, below: Self) -> Self {
+        Self { anchor: self.anchor.or(below.anchor), zone: self.zone.or(below.zone) }
+    }
 }
 
 impl Quota {
@@ -41,6 +50,17 @@ impl Quota {
     pub fn billing_day(&self) -> Option<BillingDay> {
         let day = BillingDay { anchor: Some(self.span), zone: Some(self.span_extra) };
         (self.algorithm == Algorithm::Calendar).then_some(day)
+    }
+
+    /// What a calendar quota has in place of the default anchor and zone.
+    #[doc(hidden)]
+    pub fn named_billing_day(&self) -> BillingDay {
+        static UTC: LazyLock<Option<u32>> = LazyLock::new(|| zones::find("UTC").ok());
+        let Some(period) = self.period() else { return BillingDay::default() };
+        BillingDay {
+            anchor: Some(self.span).filter(|&anchor| anchor != period.default_anchor()),
+            zone: Some(self.span_extra).filter(|&zone| Some(zone) != *UTC),
+        }
     }
 
     /// A calendar quota with what `day` names in place of its own. Any other quota is unchanged.

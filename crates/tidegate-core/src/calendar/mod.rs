@@ -41,6 +41,11 @@ impl Period {
         }
     }
 
+    const fn default_anchor(self) -> Micros {
+        // 5 January 1970 was a Monday.
+        if matches!(self, Self::Week) { 4 * DAY } else { 0 }
+    }
+
     /// The window that stands for the period, in a counter's name among other places.
     const fn usual_length(self) -> Micros {
         match self {
@@ -82,8 +87,7 @@ impl Quota {
     /// The limit is 0, or the feature `calendar` is off.
     pub fn calendar(limit: u32, period: Period) -> Result<Self, ConfigError> {
         let zone = zones::find("UTC").map_err(|reason| ConfigError::new("period", reason))?;
-        // 5 January 1970 was a Monday.
-        let anchor = if period == Period::Week { 4 * DAY } else { 0 };
+        let anchor = period.default_anchor();
         let window = Self::fixed_window(limit, Duration::from_micros(period.usual_length()))?;
         Ok(Self { algorithm: Algorithm::Calendar, span: anchor, span_extra: zone, ..window })
     }

@@ -10,8 +10,8 @@ use crate::{
     cause::Cause,
     limiter::{Admission, Asker, Error, Permit},
     request::{
-        KeyLookup, KeyPart, Keyless, LONGEST_LOOKUP, Plan, append_layers_key, append_parts,
-        look_up, warn_of_missing_key,
+        KeyLookup, KeyPart, Keyless, LONGEST_LOOKUP, append_layers_key, append_parts, look_up,
+        warn_of_missing_key,
     },
     rules::{Claims, Cost, Policy, QuotaFn},
     runtime,
@@ -146,7 +146,7 @@ impl<'a> Draft<'a> {
         let Entry { admission: Admission { snapshot, demands }, client, .. } = self.entry;
         let (active, mut claims) = (&snapshot.rules[rule], Claims { quota, ..Claims::default() });
         if active.reads_plan {
-            claims.plan = self.request.extensions.get().map(Plan::name);
+            claims.plan = self.request.extensions.get();
         }
         if let Some(client) = client.as_ref().filter(|_| active.reads_address) {
             (claims.address, claims.is_relayed) =
@@ -263,7 +263,7 @@ pub(super) fn diagnose_refusal(entry: &Entry, request: &Parts) {
     let (Admission { snapshot, demands }, Some(client)) = (&entry.admission, entry.client) else {
         return;
     };
-    for demand in demands.iter().filter(|it| !it.charge.reading.ok && it.key.address_count() > 0) {
+    for demand in demands.iter().filter(|it| !it.charge.has_room() && it.key.address_count() > 0) {
         let (rule, header) = (&snapshot.rules[demand.charge.rule], &snapshot.set.proxies.header);
         let (name, parts) = (&rule.policy.name, rule.policy.key.as_deref());
         snapshot.backend.diagnosis.note_refusal(

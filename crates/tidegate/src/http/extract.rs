@@ -106,7 +106,6 @@ impl Receipts {
         let mut receipt = None;
         self.0.for_each(|entry| {
             if receipt.is_none()
-                && entry.kind != Kind::OtherKey
                 && let Some(wanted) = entry.admission.snapshot.set.find(rule)
             {
                 receipt = entry.take_receipts(|rule| rule == wanted).pop();

@@ -42,7 +42,7 @@ impl Visit {
         let Entry { admission, is_undone, .. } = &entries[layer];
         if *is_undone
             || (admission.snapshot.set.has_refunds
-                && own(entries, layer).any(|at| has_refunds(&entries[at])))
+                && own(entries, layer).any(|at| entries[at].has_refunds()))
         {
             return None;
         }
@@ -83,13 +83,6 @@ impl Drop for Visit {
             drop(permit);
         }
     }
-}
-
-fn has_refunds(entry: &Entry) -> bool {
-    entry
-        .admission
-        .charges()
-        .any(|charge| entry.admission.snapshot.policy(charge.rule).has_refunds())
 }
 
 /// The receipts that `response` earns back now, each with its entry, and those that it may earn later.
@@ -150,12 +143,14 @@ fn close(
 ) -> Permit {
     let has_charges = own(entries, layer)
         .any(|at| entries[at].kind != Kind::OtherKey && !entries[at].admission.demands.is_empty());
-    if has_charges
-        && (shown.is_some() || !is_another_refusal(entries[layer].is_post, status, headers))
-    {
+    if has_charges && (shown.is_some() || !is_another_refusal(status, headers)) {
         write_tightest(entries, layer, shown, headers);
     }
-    take_permits(entries, layer)
+    let permit = take_permits(entries, layer);
+    if status == StatusCode::SWITCHING_PROTOCOLS && permit.is_unshared() {
+        entries[layer].admission.snapshot.backend.diagnosis.note_uncapped_upgrade();
+    }
+    permit
 }
 
 #[inline(always)]
@@ -175,7 +170,7 @@ fn write_tightest(
             .filter(|(_, it)| matches!(it.kind, Kind::Layer | Kind::Guard))
         {
             // An enclosing layer may yet refund its charges, and then writes them itself.
-            if at >= layer || !has_refunds(entry) {
+            if at >= layer || !entry.has_refunds() {
                 for standing in entry.admission.charges().map(Standing::of) {
                     if best.as_ref().is_none_or(|(_, best)| standing.is_tighter_than(best)) {
                         best = Some((&entry.admission.snapshot, standing));

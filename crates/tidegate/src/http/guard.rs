@@ -54,7 +54,7 @@ impl Guard {
     }
 
     /// Charges `cost` to `key` under `rule`, at the quota of the request's plan. The rule's refunds
-    /// apply. The key may be someone else's, so its numbers are sent only if the handler returns them.
+    /// apply, and [`Receipts`](crate::Receipts) has its receipt. The key may be someone else's, so its numbers are sent only if the handler returns them.
     ///
     /// # Errors
     ///
@@ -89,10 +89,7 @@ impl Guard {
         draft.find_quota(rule);
         entry.permit = draft.admit().await?;
         let decision = entry.admission.decision();
-        // A handler may check keys for as long as it runs, so the ledger gets only what it needs.
-        if !entry.permit.is_empty() || decision.policy().has_refunds() {
-            ledger.add(entry);
-        }
+        ledger.add_for_other_key(entry);
         admitted(decision)
     }
 

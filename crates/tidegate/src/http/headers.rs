@@ -97,13 +97,13 @@ fn reset_delay(standing: &Standing) -> u64 {
 }
 
 /// Whether a response that the layer let through is itself a refusal, such as an upstream's. Our
-/// numbers would tell its client that there is quota left. Only a POST can be a gRPC call.
+/// numbers would tell its client that there is quota left.
 #[inline]
-pub(super) fn is_another_refusal(is_post: bool, status: StatusCode, headers: &HeaderMap) -> bool {
+pub(super) fn is_another_refusal(status: StatusCode, headers: &HeaderMap) -> bool {
     let has_numbers =
         || [X_REMAINING, REMAINING, RATELIMIT].iter().any(|name| headers.contains_key(name));
     match status {
-        StatusCode::OK if is_post => match grpc_status(headers) {
+        StatusCode::OK => match grpc_status(headers) {
             Some(RESOURCE_EXHAUSTED) => true,
             Some(PERMISSION_DENIED | UNAVAILABLE) => has_numbers(),
             _ => false,

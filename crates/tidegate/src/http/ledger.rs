@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use http::{Method, request::Parts};
+use http::request::Parts;
 use smallvec::SmallVec;
 use tidegate_memory::Lock;
 
@@ -42,7 +42,6 @@ pub(super) struct Entry {
     /// The layer's key closure, or else that of an enclosing layer on the same limiter.
     pub(super) key_fn: Option<KeyFn>,
     pub(super) kind: Kind,
-    pub(super) is_post: bool,
     /// The enclosing layer. A request that is retried or split passes an inner layer several times.
     pub(super) parent: Option<usize>,
     /// Held here until the response's body takes it over.
@@ -73,7 +72,6 @@ impl Entry {
         outer: Option<&Ledger>,
         request: &mut Parts,
     ) {
-        self.is_post = request.method == Method::POST;
         self.key_fn.clone_from(&layer.key);
         let has_client = outer.is_some_and(|outer| self.inherit(layer, outer));
         let Snapshot { set, backend, .. } = &*self.admission.snapshot;
@@ -96,7 +94,6 @@ impl Entry {
             client: None,
             key_fn: None,
             kind,
-            is_post: false,
             parent: None,
             permit,
             is_undone: false,
@@ -128,6 +125,12 @@ impl Entry {
     /// Whether the entry is of `snapshot`'s limiter.
     pub(super) fn is_of(&self, snapshot: &Snapshot) -> bool {
         Arc::ptr_eq(&self.admission.snapshot.backend, &snapshot.backend)
+    }
+
+    pub(super) fn has_refunds(&self) -> bool {
+        self.admission
+            .charges()
+            .any(|charge| self.admission.snapshot.policy(charge.rule).has_refunds())
     }
 
     /// The receipts of the rules that are `wanted`. Each can be taken once. Permits have none.
@@ -190,6 +193,27 @@ impl Ledger {
         let layer = entries.len() - 1;
         drop(entries);
         Self { layer, ..self }
+    }
+
+    /// Adds a guard's charge to a key that the handler named. A handler may make them for as long as
+    /// it runs, so this takes the place of one that has nothing left to correct, if it can.
+    #[cfg(feature = "axum")]
+    pub(super) fn add_for_other_key(&self, entry: Entry) {
+        /// Past this many entries, a receipt that the handler has not taken is forgotten.
+        const MOST_ENTRIES: usize = 1_024;
+        let (entry, mut entries) =
+            (Entry { parent: Some(self.layer), ..entry }, self.entries.lock());
+        let is_full = entries.len() >= MOST_ENTRIES;
+        let is_spent = |it: &Entry| !it.taken.is_empty() || (is_full && !it.has_refunds());
+        match entries.iter_mut().find(|it| {
+            it.kind == Kind::OtherKey
+                && it.parent == entry.parent
+                && it.permit.is_empty()
+                && is_spent(it)
+        }) {
+            Some(spent) => *spent = entry,
+            None => entries.push(entry),
+        }
     }
 
     /// Calls `visit` with the entries of this layer, of those around it and of their guards.

@@ -82,7 +82,9 @@ impl Error {
     pub fn status(&self) -> StatusCode {
         use ErrorKind::*;
         match self.kind() {
-            Limited | CostExceedsCapacity | WaitTooLong => StatusCode::TOO_MANY_REQUESTS,
+            Limited | CostExceedsCapacity | WaitTooLong => {
+                self.policy().map_or(StatusCode::TOO_MANY_REQUESTS, |policy| policy.status)
+            }
             MissingKey => StatusCode::BAD_REQUEST,
             TableFull | Store => StatusCode::SERVICE_UNAVAILABLE,
             Config | UnknownRule | NoClientAddress => StatusCode::INTERNAL_SERVER_ERROR,
@@ -92,6 +94,13 @@ impl Error {
     /// The response that the layer gives for this error, for use outside Axum.
     pub fn to_response(&self) -> Response<Bytes> {
         self.respond(&self.0.caller)
+    }
+
+    fn is_refusal(&self) -> bool {
+        matches!(
+            self.kind(),
+            ErrorKind::Limited | ErrorKind::CostExceedsCapacity | ErrorKind::WaitTooLong
+        )
     }
 
     fn style(&self) -> &Style {
@@ -166,11 +175,14 @@ impl Error {
     /// What the built-in bodies tell the client: for a refusal the rule's message, if it has one.
     /// A store's own message stays in the log.
     pub fn message(&self) -> Option<Cow<'_, str>> {
-        match self.kind() {
-            ErrorKind::Limited | ErrorKind::WaitTooLong => {
-                self.policy()?.message.as_deref().map(Cow::from)
+        let own =
+            self.decision().map_or_else(|| self.policy()?.limits.message(0), |it| it.message());
+        match (self.kind(), own) {
+            (ErrorKind::Limited | ErrorKind::WaitTooLong, own) => own.map(Cow::from),
+            (ErrorKind::CostExceedsCapacity, Some(own)) => {
+                Some(format!("{own} ({})", self.0.cause).into())
             }
-            ErrorKind::TableFull | ErrorKind::Store => {
+            (ErrorKind::TableFull | ErrorKind::Store, _) => {
                 Some("The rate limiter is unavailable.".into())
             }
             _ => Some(self.0.cause.to_string().into()),
@@ -183,13 +195,13 @@ impl Error {
 
     fn body(&self, kind: &BodyKind) -> (HeaderValue, Bytes) {
         let status = self.status();
-        let title = status.canonical_reason().unwrap_or_default();
-        let (code, problem_type) = match status {
-            StatusCode::TOO_MANY_REQUESTS => ("RATE_LIMIT_EXCEEDED", Some("quota-exceeded")),
-            StatusCode::SERVICE_UNAVAILABLE => {
+        let title = status.canonical_reason().unwrap_or("Refused");
+        let (code, problem_type) = match self.kind() {
+            ErrorKind::TableFull | ErrorKind::Store => {
                 ("RATE_LIMIT_UNAVAILABLE", Some("temporary-reduced-capacity"))
             }
-            StatusCode::BAD_REQUEST => ("RATE_LIMIT_KEY_MISSING", None),
+            ErrorKind::MissingKey => ("RATE_LIMIT_KEY_MISSING", None),
+            _ if self.is_refusal() => ("RATE_LIMIT_EXCEEDED", Some("quota-exceeded")),
             _ => ("RATE_LIMIT_MISCONFIGURED", None),
         };
         match kind {
@@ -236,9 +248,10 @@ impl Error {
     /// The error's number in gRPC, and its name in Connect.
     fn rpc_code(&self) -> (i32, &'static str) {
         match self.status() {
-            StatusCode::BAD_REQUEST => (3, "invalid_argument"),
-            StatusCode::TOO_MANY_REQUESTS => (8, "resource_exhausted"),
+            StatusCode::FORBIDDEN => (7, "permission_denied"),
             StatusCode::SERVICE_UNAVAILABLE => (14, "unavailable"),
+            _ if self.is_refusal() => (8, "resource_exhausted"),
+            StatusCode::BAD_REQUEST => (3, "invalid_argument"),
             _ => (13, "internal"),
         }
     }

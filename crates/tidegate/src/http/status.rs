@@ -29,7 +29,7 @@ use crate::{
 };
 
 impl RateLimitLayer {
-    /// A route that answers `GET …?rule=NAME` with the caller's own [`Decision`] as JSON, under
+    /// A route that answers `GET …?rule=NAME` with the caller's own [`Decision`] as JSON, with `used`, under
     /// this layer's key and the caller's plan. It spends nothing and is never cached. Any rule but
     /// those in `rules` is a 404.
     ///
@@ -110,7 +110,9 @@ async fn respond(layer: &LayerConfig, listed: &[Arc<str>], mut request: Parts) -
     if let Some(outer) = outer {
         outer.add(Entry::new(snapshot, Kind::Answer));
     }
-    let mut response = answer(StatusCode::OK, json!(decision));
+    let mut body = json!(decision);
+    body["used"] = decision.used().into();
+    let mut response = answer(StatusCode::OK, body);
     response.extensions_mut().insert(decision);
     response
 }

@@ -7,12 +7,17 @@ use http::request::Parts;
 use tidegate_core::{ConfigError, Op, ToKey};
 
 use super::{
-    decision::Decision, error::Error, hook::Refusal, permit::Permit, receipt::Receipt,
-    snapshot::Snapshot, waiting,
+    decision::Decision,
+    error::Error,
+    hook::{Event, EventKind},
+    permit::Permit,
+    receipt::Receipt,
+    snapshot::Snapshot,
+    waiting,
 };
 use crate::{
     active_rule::run_in_memory,
-    charge::{Charge, Demand, Demands, Failure, by_rule},
+    charge::{Charge, Demand, Demands, Failure, Source, by_rule},
     rules::Claims,
     runtime,
     standing::Standing,
@@ -66,8 +71,8 @@ impl Admission {
 
     /// Whether there is no store to wait for.
     #[inline]
-    pub(crate) fn is_local(&self) -> bool {
-        self.snapshot.backend.remote.is_none() || !self.charges().any(Charge::needs_counter)
+    pub(crate) fn is_local(&self, op: Op) -> bool {
+        self.snapshot.backend.remote.is_none() || !self.charges().any(|it| it.needs_counter(op))
     }
 
     /// Fails if a demand is for permits, which a call that returns none would free at once.
@@ -88,13 +93,13 @@ impl Admission {
     fn screen(&self, op: Op) -> Option<Op> {
         let mut hopeless =
             self.charges().filter(|it| it.is_hopeless() && !it.ask.shadow).peekable();
-        match hopeless.peek() {
-            None => Some(op),
-            Some(_) => hopeless.all(|charge| !charge.is_closed).then_some(Op::Peek),
+        match op == Op::Charge && hopeless.peek().is_some() {
+            true => hopeless.all(|charge| !charge.is_closed()).then_some(Op::Peek),
+            false => Some(op),
         }
     }
 
-    /// Charges or peeks at the counters, if they [are local](Admission::is_local).
+    /// Runs `op` on the counters, if they [are local](Admission::is_local).
     #[inline(always)]
     pub(super) fn decide_now(&mut self, op: Op) -> Result<(), Failure> {
         let Some(op) = self.screen(op) else { return Ok(()) };
@@ -102,10 +107,10 @@ impl Admission {
         run_in_memory(&op, rules, &mut self.demands, &backend.time)
     }
 
-    /// Charges or peeks at the counters, wherever they are. If the caller leaves while the store is
+    /// Runs `op` on the counters, wherever they are. If the caller leaves while the store is
     /// answering, the charge is given back.
     pub(crate) async fn decide(&mut self, op: Op) -> Result<(), Failure> {
-        let Some(op) = self.screen(op).filter(|_| !self.is_local()) else {
+        let Some(op) = self.screen(op).filter(|_| !self.is_local(op)) else {
             return self.decide_now(op);
         };
         let mut own = self.clone();
@@ -169,7 +174,7 @@ impl Admission {
     /// [`Admission::admit`], unless the request may have to wait for the store or in a queue.
     #[inline(always)]
     pub(crate) fn admit_now(&mut self, asker: Asker<'_>) -> Option<Result<Permit, Error>> {
-        if !self.is_local() || self.may_queue() {
+        if !self.is_local(Op::Charge) || self.may_queue() {
             return None;
         }
         let decided = self.decide_now(Op::Charge);
@@ -200,8 +205,8 @@ impl Admission {
         decided: Result<(), Failure>,
         asker: Asker<'_>,
     ) -> Result<bool, Error> {
-        if decided.is_err() || self.charges().any(|charge| !charge.reading.ok) {
-            return self.report_refusal(op, decided, asker);
+        if decided.is_err() || self.snapshot.is_observed || !self.charges().all(Charge::has_room) {
+            return self.report_each(op, decided, asker);
         }
         for charge in self.charges().filter(|charge| op == Op::Charge && !charge.is_former) {
             self.snapshot.count(charge, Verdict::Allowed);
@@ -209,9 +214,9 @@ impl Admission {
         Ok(true)
     }
 
-    /// Some rule had no room, if only a shadow, or could not be decided.
-    #[cold]
-    fn report_refusal(
+    /// [`Admission::report`] where a hook listens, or some rule had no room or could not be decided.
+    #[inline(never)]
+    fn report_each(
         &self,
         op: Op,
         decided: Result<(), Failure>,
@@ -222,26 +227,23 @@ impl Admission {
             snapshot.count_failure(failure.0);
             return Err(Error::of_failure(snapshot, failure));
         }
-        let tell_hook = |(standing, Demand { key, .. }): (Standing, &Demand)| {
-            let Some(hook) = &snapshot.backend.on_refusal else { return };
-            let decision = &Decision::of(snapshot, standing);
-            hook(&Refusal { decision, key, request: asker.request, client: asker.client.copied() });
-        };
-        for (standing, demand) in
-            by_rule(&self.demands).map(Standing::tightest).filter(|_| op == Op::Charge)
-        {
-            match (is_admitted, demand.charge.reading.ok) {
-                (true, true) => snapshot.count(&demand.charge, Verdict::Allowed),
-                (true, false) => {
-                    snapshot.count(&demand.charge, Verdict::ShadowRefused);
-                    tell_hook((standing, demand));
-                }
-                (false, _) if demand.charge.admits() => {}
-                (false, _) => snapshot.count(&demand.charge, Verdict::Refused),
-            }
-        }
-        if op == Op::Charge && !is_admitted && snapshot.backend.on_refusal.is_some() {
-            tell_hook(Standing::tightest(&self.demands));
+        let tightest = (!is_admitted && !snapshot.hooks.is_empty())
+            .then(|| Standing::tightest(&self.demands).1);
+        for demands in by_rule(&self.demands).filter(|_| op == Op::Charge) {
+            let demand = demands.get(1).map_or(&demands[0], |_| Standing::tightest(demands).1);
+            let (verdict, kind) = match (is_admitted, demand.charge.has_room()) {
+                (true, true) => (Verdict::Allowed, EventKind::Allowed),
+                (true, false) => (Verdict::ShadowRefused, EventKind::ShadowRefused),
+                (false, _) if demand.charge.admits() => continue,
+                (false, _) => (Verdict::Refused, EventKind::Refused),
+            };
+            snapshot.count(&demand.charge, verdict);
+            self.tell_hooks(
+                kind,
+                demand,
+                asker,
+                tightest.is_some_and(|it| std::ptr::eq(it, demand)),
+            );
         }
         for charge in self.charges().filter(|charge| charge.is_too_costly() && !charge.admits()) {
             let error = |error| {
@@ -250,6 +252,24 @@ impl Admission {
             charge.quota.check_cost(charge.ask.cost).map_err(error)?;
         }
         Ok(is_admitted)
+    }
+
+    #[inline]
+    fn tell_hooks(&self, kind: EventKind, demand: &Demand, asker: Asker<'_>, is_tightest: bool) {
+        let event = Event { kind, snapshot: &self.snapshot, demand, asker, is_tightest };
+        self.snapshot
+            .hooks
+            .iter()
+            .filter(|_| demand.charge.source != Source::Exempt)
+            .for_each(|hook| hook(&event));
+    }
+
+    /// Tells the hooks, and those who wait, of a correction to the one key of this admission.
+    pub(super) fn report_correction(&self, kind: EventKind) {
+        self.tell_hooks(kind, &self.demands[0], Asker::default(), false);
+        self.demands
+            .iter()
+            .for_each(|it| self.snapshot.backend.waiters.nudge(self.snapshot.counter_id(it)));
     }
 
     /// The tightest decision. There must be a demand.

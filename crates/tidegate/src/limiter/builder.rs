@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc, time::Duration};
 use tidegate_memory::{Clock, MemoryStore, TimeSource};
 use tidegate_store::Store;
 
-use super::{Limiter, hook::RefusalHook, live::LiveRules, snapshot::Backend};
+use super::{Limiter, hook::Hook, live::LiveRules, snapshot::Backend};
 use crate::{remote::Remote, rules::Rules};
 
 /// The store and clock of a [`Limiter`].
@@ -21,7 +21,7 @@ use crate::{remote::Remote, rules::Rules};
 #[must_use]
 pub struct LimiterBuilder {
     rules: Rules,
-    pub(super) on_refusal: Option<RefusalHook>,
+    pub(super) on_refusal: Option<Hook>,
     store: Arc<dyn Store>,
     deadline: Option<Duration>,
     time: TimeSource,
@@ -69,9 +69,8 @@ impl LimiterBuilder {
             diagnosis: Default::default(),
             memory,
             remote,
-            on_refusal,
         };
-        Limiter(Arc::new(LiveRules::new(rules.0, backend)))
+        Limiter(Arc::new(LiveRules::new(rules.0, backend, on_refusal)))
     }
 }
 

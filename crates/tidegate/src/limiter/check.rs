@@ -30,8 +30,10 @@ impl<K: ToKey> Future for Check<'_, '_, K> {
     #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Self::Output> {
         let snapshot = self.limiter.load();
-        if let Some(rule) =
-            snapshot.set.find(self.rule).filter(|_| snapshot.backend.remote.is_none())
+        if let Some(rule) = snapshot
+            .set
+            .find(self.rule)
+            .filter(|_| snapshot.backend.remote.is_none() && !snapshot.is_observed)
             && let Some(standing) =
                 snapshot.rules[rule].try_admit(&self.key, self.cost, &snapshot.backend.time)
         {
@@ -56,7 +58,7 @@ impl<K: ToKey> Check<'_, '_, K> {
         let mut admission = Admission::new(snapshot);
         admission.add(self.rule, &self.key, self.cost, &Claims::default())?;
         admission.refuse_permits()?;
-        if !admission.is_local() {
+        if !admission.is_local(Op::Charge) {
             return self.pending.insert(Box::pin(admission.check(Op::Charge))).as_mut().poll(task);
         }
         let decided = admission.decide_now(Op::Charge);

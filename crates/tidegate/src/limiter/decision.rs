@@ -8,10 +8,13 @@ use std::{
 };
 
 use serde::{Serialize, Serializer, ser::SerializeStruct};
-use tidegate_core::Micros;
+use tidegate_core::{Micros, Quota};
 
 use super::snapshot::Snapshot;
-use crate::{rules::Policy, standing::Standing};
+use crate::{
+    rules::{Access, Origin, Policy},
+    standing::Standing,
+};
 
 /// Whether a request passed, and where its key now stands under the tightest rule.
 ///
@@ -63,7 +66,7 @@ impl Decision {
         &self.policy().name
     }
 
-    /// The capacity: the most that can be spent at once.
+    /// The capacity: the most that can be spent at once. With no limit it is `u32::MAX`.
     pub fn limit(&self) -> u32 {
         self.standing.limit
     }
@@ -71,6 +74,28 @@ impl Decision {
     /// What is left of the capacity, rounded down.
     pub fn remaining(&self) -> u32 {
         self.standing.remaining
+    }
+
+    /// What the key has in use. It can be above the limit, after a settlement or a lower limit. Under
+    /// a limit of 0 only a peek reads it.
+    pub fn used(&self) -> u64 {
+        self.standing.used
+    }
+
+    /// The quota that applied to the key. `None` is a limit of 0, or no limit.
+    pub fn quota(&self) -> Option<Quota> {
+        (self.standing.access == Access::Counted).then_some(self.standing.quota)
+    }
+
+    /// Whether the rule, a plan, code or an override set that quota.
+    pub fn origin(&self) -> Origin {
+        self.standing.origin
+    }
+
+    /// When the key's penalty ends, if it has one.
+    pub fn blocked_until(&self) -> Option<SystemTime> {
+        let until = self.standing.blocked_until;
+        (until > 0).then(|| SystemTime::UNIX_EPOCH + Duration::from_micros(until))
     }
 
     /// See [`Outcome::reset`](crate::Outcome::reset).
@@ -84,9 +109,9 @@ impl Decision {
         self.standing.retry_after().map(Duration::from_micros)
     }
 
-    /// The rule's message for the clients that it refuses.
+    /// The message for a refused client: its override's, its plan's, or else the rule's.
     pub fn message(&self) -> Option<&str> {
-        self.policy().message.as_deref()
+        self.policy().limits.message(self.standing.speaker)
     }
 
     /// Whether the rule is a shadow that would have refused the request.

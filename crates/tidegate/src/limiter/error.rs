@@ -41,7 +41,7 @@ pub(crate) fn admitted(decision: Decision) -> Result<Admitted, Error> {
     if decision.is_allowed() { Ok(Admitted(decision)) } else { Err(Error::limited(decision)) }
 }
 
-/// The kinds of [`Error`], with the HTTP status of each.
+/// The kinds of [`Error`], with the HTTP status of each. A rule's `status` takes the place of 429.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ErrorKind {

@@ -1,21 +1,135 @@
-//! The hook that sees each refusal.
+//! The hook that sees each decision and correction.
 
-use std::{fmt, net::IpAddr};
+use std::{
+    fmt,
+    net::IpAddr,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use http::request::Parts;
 use tidegate_core::Key;
 
-use super::{builder::LimiterBuilder, decision::Decision};
+use super::{
+    Limiter, admission::Asker, builder::LimiterBuilder, decision::Decision, snapshot::Snapshot,
+};
+use crate::{charge::Demand, standing::Standing};
 
-pub(super) type RefusalHook = Box<dyn Fn(&Refusal<'_>) + Send + Sync>;
+pub(super) type Hook = Arc<dyn Fn(&Event<'_>) + Send + Sync>;
+
+/// One decision or correction under one rule; see [`Limiter::observe`].
+#[derive(Clone, Copy)]
+pub struct Event<'a> {
+    pub(super) kind: EventKind,
+    pub(super) snapshot: &'a Arc<Snapshot>,
+    pub(super) demand: &'a Demand,
+    pub(super) asker: Asker<'a>,
+    /// Of the rules that refused one request, whether this has the longest wait.
+    pub(super) is_tightest: bool,
+}
+
+/// What happened in an [`Event`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum EventKind {
+    /// The cost was charged.
+    Allowed,
+    /// This rule refused the cost.
+    Refused,
+    /// This shadow rule would have refused the cost.
+    ShadowRefused,
+    /// An earlier charge was corrected to the cost, which is 0 for a refund.
+    Settled {
+        /// What had been charged.
+        charged: u32,
+    },
+    /// Up to the cost was taken off what the key had in use.
+    Credited,
+    /// The key was forgotten.
+    Reset,
+}
+
+impl<'a> Event<'a> {
+    /// What happened.
+    pub fn kind(&self) -> EventKind {
+        self.kind
+    }
+
+    /// The rule's name.
+    pub fn rule(&self) -> &'a str {
+        &self.snapshot.policy(self.demand.charge.rule).name
+    }
+
+    /// The key, which a direct call takes. [`Key::parts`] shows it.
+    pub fn key(&self) -> &'a Key {
+        &self.demand.key
+    }
+
+    /// The cost; see [`EventKind`].
+    pub fn cost(&self) -> u32 {
+        self.demand.charge.ask.cost
+    }
+
+    /// Where the key stands afterwards.
+    #[inline]
+    pub fn decision(&self) -> Decision {
+        Decision::of(self.snapshot, Standing::of(&self.demand.charge))
+    }
+
+    /// When it happened, on the clock that counted it.
+    pub fn time(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_micros(self.demand.charge.reading.now)
+    }
+
+    /// The request, if a layer or a guard decided it.
+    pub fn request(&self) -> Option<&'a Parts> {
+        self.asker.request
+    }
+
+    /// The address of that request's client, through trusted proxies.
+    pub fn client(&self) -> Option<IpAddr> {
+        self.asker.client.copied()
+    }
+}
+
+/// It shows neither the key nor the request.
+impl fmt::Debug for Event<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Event")
+            .field("kind", &self.kind)
+            .field("rule", &self.rule())
+            .finish_non_exhaustive()
+    }
+}
+
+impl Limiter {
+    /// Calls `hook` from now on for each rule that charges or refuses a request, in a layer, a guard
+    /// or a direct call, and for each settlement, refund, credit and reset. Peeks, exempt requests,
+    /// waits that go on and store failures are no events.
+    ///
+    /// The hook runs on the request's path, so it must be quick. It stays for the limiter's life,
+    /// and should not own a clone of it.
+    ///
+    /// ```
+    /// # use tidegate::{EventKind, Limiter, Rule, Rules};
+    /// # let limiter = Limiter::new(Rules::builder().rule("api", Rule::new(100, "1m")).build()?);
+    /// limiter.observe(|event| {
+    ///     if event.kind() == EventKind::Allowed {
+    ///         println!("{}: {} used", event.rule(), event.decision().used());
+    ///     }
+    /// });
+    /// # Ok::<(), tidegate::ConfigError>(())
+    /// ```
+    pub fn observe(&self, hook: impl Fn(&Event<'_>) + Send + Sync + 'static) {
+        self.0.add_hook(Arc::new(hook));
+    }
+}
 
 /// What an [`on_refusal`](LimiterBuilder::on_refusal) hook is told.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Refusal<'a> {
-    pub(super) decision: &'a Decision,
-    pub(super) key: &'a Key,
-    pub(super) request: Option<&'a Parts>,
-    pub(super) client: Option<IpAddr>,
+    event: &'a Event<'a>,
+    decision: &'a Decision,
 }
 
 impl<'a> Refusal<'a> {
@@ -26,24 +140,17 @@ impl<'a> Refusal<'a> {
 
     /// The key that was refused, which [`Limiter::reset`](crate::Limiter::reset) takes.
     pub fn key(&self) -> &'a Key {
-        self.key
+        self.event.key()
     }
 
     /// The request, if a layer or a guard refused it.
     pub fn request(&self) -> Option<&'a Parts> {
-        self.request
+        self.event.request()
     }
 
     /// The address of that request's client, through trusted proxies.
     pub fn client(&self) -> Option<IpAddr> {
-        self.client
-    }
-}
-
-/// It shows neither the request nor the client.
-impl fmt::Debug for Refusal<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Refusal").field("decision", self.decision).finish_non_exhaustive()
+        self.event.client()
     }
 }
 
@@ -63,7 +170,13 @@ impl LimiterBuilder {
     /// # Ok::<(), tidegate::ConfigError>(())
     /// ```
     pub fn on_refusal(mut self, hook: impl Fn(&Refusal<'_>) + Send + Sync + 'static) -> Self {
-        self.on_refusal = Some(Box::new(hook));
+        self.on_refusal = Some(Arc::new(move |event| {
+            if event.kind == EventKind::ShadowRefused
+                || (event.kind == EventKind::Refused && event.is_tightest)
+            {
+                hook(&Refusal { event, decision: &event.decision() });
+            }
+        }));
         self
     }
 }

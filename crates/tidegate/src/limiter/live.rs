@@ -10,6 +10,8 @@ use tidegate_store::lock;
 
 use super::{
     current::Current,
+    hook::Hook,
+    inspect::Reload,
     snapshot::{Backend, Snapshot},
 };
 use crate::{
@@ -24,6 +26,7 @@ const MOST_REMOVED: usize = 1_024;
 pub(super) struct LiveRules {
     pub(super) current: Current,
     state: Mutex<State>,
+    pub(super) last_reload: Mutex<Option<Reload>>,
 }
 
 #[derive(Default)]
@@ -35,12 +38,22 @@ struct State {
 }
 
 impl LiveRules {
-    pub(super) fn new(set: Arc<RuleSet>, backend: Backend) -> Self {
+    pub(super) fn new(set: Arc<RuleSet>, backend: Backend, on_refusal: Option<Hook>) -> Self {
         let new =
             |(index, policy)| Arc::new(ActiveRule::new(index, policy, None, &backend.memory, 0));
         let rules = set.policies.iter().enumerate().map(new).collect();
-        let snapshot = Snapshot { set, rules, backend: Arc::new(backend) };
-        Self { current: Current::new(&snapshot), state: Mutex::default() }
+        let snapshot = Snapshot {
+            set,
+            rules,
+            backend: Arc::new(backend),
+            hooks: on_refusal.into_iter().collect(),
+            is_observed: false,
+        };
+        Self {
+            current: Current::new(&snapshot),
+            state: Mutex::default(),
+            last_reload: Mutex::default(),
+        }
     }
 
     /// The name of `rule`, if there is one. No swap can drop the rule while the name is held.
@@ -87,9 +100,15 @@ impl LiveRules {
         removed.drain(..removed.len().saturating_sub(MOST_REMOVED));
         memory.drop_unused_tables(now);
 
-        self.current.store(&Snapshot { set, rules, backend: old.backend.clone() });
+        self.current.store(&Snapshot { set, rules, ..Snapshot::clone(&old) });
         old.backend.waiters.nudge_all();
         Ok(old.set.clone())
+    }
+
+    pub(super) fn add_hook(&self, hook: Hook) {
+        let (_no_reload, old) = (self.state(), self.current.load());
+        let hooks = old.hooks.iter().cloned().chain([hook]).collect();
+        self.current.store(&Snapshot { hooks, is_observed: true, ..Snapshot::clone(&old) });
     }
 
     fn state(&self) -> MutexGuard<'_, State> {

@@ -51,7 +51,7 @@ impl Permit {
     pub(super) fn granted(snapshot: &Arc<Snapshot>, demands: &[Demand]) -> Self {
         let mut held =
             Held { snapshot: snapshot.clone(), counted: SmallVec::new(), leases: Vec::new() };
-        for demand in demands.iter().filter(|it| it.charge.takes_permits() && it.charge.reading.ok)
+        for demand in demands.iter().filter(|it| it.charge.takes_permits() && it.charge.has_room())
         {
             let id = snapshot.rules[demand.charge.rule].counter_id(demand);
             let taken_at = match demand.charge.source {
@@ -77,6 +77,11 @@ impl Permit {
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// Whether it holds something that no clone does.
+    pub(crate) fn is_unshared(&self) -> bool {
+        self.0.iter().any(|held| Arc::strong_count(held) == 1)
     }
 
     /// Holds `other` too.

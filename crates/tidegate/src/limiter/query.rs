@@ -2,18 +2,19 @@
 
 use std::{fmt, time::Duration};
 
-use tidegate_core::{Ask, Key, Op, Quota, ToKey};
+use tidegate_core::{Ask, ConfigError, Key, Op, Quota, ToKey};
 
 use super::{
     admission::{Admission, Asker},
     current::Current,
     decision::{Admitted, Decision},
     error::{Error, admitted},
+    hook::EventKind,
     permit::Permit,
     receipt::Receipt,
     waiting,
 };
-use crate::{active_rule::run_in_memory, charge::Charge, rules::Claims};
+use crate::{charge::Charge, request::Plan, rules::Claims};
 
 /// One call on a [`Limiter`](crate::Limiter), with its own cost, quota or longest wait.
 ///
@@ -43,7 +44,7 @@ pub struct Query<'a> {
     key: Key,
     cost: u32,
     quota: Option<Quota>,
-    plan: Option<Box<str>>,
+    plan: Option<Plan>,
     longest_wait: Option<Duration>,
 }
 
@@ -53,7 +54,7 @@ impl<'a> Query<'a> {
         Self { limiter, rule, key, cost: 1, quota: None, plan: None, longest_wait: None }
     }
 
-    /// The cost. The default is 1, and 0 always passes.
+    /// The cost. The default is 1. A cost of 0 passes unless the key is in debt or under a penalty.
     pub fn cost(self, cost: u32) -> Self {
         Self { cost, ..self }
     }
@@ -64,10 +65,10 @@ impl<'a> Query<'a> {
         Self { quota: Some(quota), ..self }
     }
 
-    /// The rule's plan of this name, in place of its own quota. An unknown one is logged and changes
-    /// nothing. An override comes before it, and so does [`Query::quota`].
-    pub fn plan(self, name: impl AsRef<str>) -> Self {
-        Self { plan: Some(name.as_ref().into()), ..self }
+    /// The customer's [`Plan`], or a plan's name. A name that the rule lacks is logged, and leaves
+    /// the rule's own terms. [`Query::quota`] and an override go on top of it.
+    pub fn plan(self, plan: impl Into<Plan>) -> Self {
+        Self { plan: Some(plan.into()), ..self }
     }
 
     /// Makes [`Query::wait`] fail as soon as it is clear that it would take longer than this.
@@ -160,23 +161,48 @@ impl<'a> Query<'a> {
     ///
     /// No rule has this name, or the store failed.
     pub async fn reset(self) -> Result<bool, Error> {
-        let Admission { snapshot, mut demands } = self.admission()?;
-        let (Charge { rule, quota, .. }, mut found) = (demands[0].charge, false);
-        let own = snapshot.counter_id(&demands[0]);
-        let (rules, backend, counter) = (&snapshot.rules, &snapshot.backend, &mut demands[..1]);
-        for quota in rules[rule].all_kinds(quota).into_iter().filter(|it| !it.is_in_flight()) {
-            counter[0].charge = Charge::new(rule, Ask::new(quota, 0));
-            let reset = match &backend.remote {
-                Some(remote) => remote.run(Op::Reset, rules, counter).await,
-                None => run_in_memory(&Op::Reset, rules, counter, &backend.time),
-            };
-            reset.map_err(|failure| Error::of_failure(&snapshot, failure))?;
-            found |= counter[0].charge.reading.ok;
-            backend.waiters.nudge(snapshot.counter_id(&counter[0]));
+        let mut own = self.admission()?;
+        let (Charge { rule, quota, .. }, mut found) = (own.demands[0].charge, false);
+        let (mut counter, now) = (own.clone(), own.snapshot.backend.time.now());
+        counter.demands.truncate(1);
+        let kinds = own.snapshot.rules[rule].all_kinds(&own.demands[0].key, quota, now);
+        for quota in kinds.into_iter().filter(|quota| !quota.is_in_flight()) {
+            counter.demands[0].charge = Charge::new(rule, Ask::new(quota, 0));
+            counter.decide(Op::Reset).await.map_err(|it| Error::of_failure(&own.snapshot, it))?;
+            found |= counter.demands[0].charge.reading.ok;
+            own.snapshot.backend.waiters.nudge(own.snapshot.counter_id(&counter.demands[0]));
         }
-        // The key's waiters stand in the line of its own counter, whichever one held them.
-        backend.waiters.nudge(own);
+        (own.demands[0].charge.ask.cost, own.demands[0].charge.reading.now) = (0, now);
+        own.report_correction(EventKind::Reset);
         Ok(found)
+    }
+
+    /// Takes up to `amount` off what the key has in use now, never below 0. It lifts no penalty.
+    ///
+    /// # Errors
+    ///
+    /// No rule has this name, the rule limits requests in flight, or the store failed.
+    pub async fn credit(self, amount: u32) -> Result<(), Error> {
+        let mut admission = self.cost(amount).admission()?;
+        if admission.demands[0].charge.quota.is_in_flight() {
+            let rule = &admission.snapshot.policy(admission.demands[0].charge.rule).name;
+            let reason = "permits cannot be credited; they come back when they are dropped";
+            return Err(ConfigError::new("in_flight", reason).in_rule(rule).into());
+        }
+        // A store takes a credit for one counter at a time.
+        for demand in admission.demands.iter_mut().filter(|it| it.charge.ask.cost > 0) {
+            let mut counter = Admission {
+                snapshot: admission.snapshot.clone(),
+                demands: [demand.clone()].into(),
+            };
+            counter
+                .decide(Op::Credit)
+                .await
+                .map_err(|it| Error::of_failure(&counter.snapshot, it))?;
+            demand.charge = counter.demands[0].charge;
+        }
+        admission.report_correction(EventKind::Credited);
+        Ok(())
     }
 
     async fn run(&self, op: Op) -> Result<Decision, Error> {
@@ -184,7 +210,7 @@ impl<'a> Query<'a> {
     }
 
     fn claims(&self) -> Claims<'_> {
-        Claims { quota: self.quota, plan: self.plan.as_deref(), ..Claims::default() }
+        Claims { quota: self.quota, plan: self.plan.as_ref(), ..Claims::default() }
     }
 
     fn admission(&self) -> Result<Admission, Error> {

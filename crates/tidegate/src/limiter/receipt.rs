@@ -4,7 +4,9 @@ use std::{fmt, slice, sync::Arc};
 
 use tidegate_core::{Ask, Op};
 
-use super::{admission::Admission, decision::Decision, error::Error, snapshot::Snapshot};
+use super::{
+    admission::Admission, decision::Decision, error::Error, hook::EventKind, snapshot::Snapshot,
+};
 use crate::{
     active_rule::run_in_memory,
     charge::{Demand, Source},
@@ -63,10 +65,11 @@ impl Receipt {
         // A charge that did not fit took nothing, and permits go back when they are dropped.
         if demands
             .iter()
-            .any(|demand| !demand.charge.reading.ok || demand.charge.quota.is_in_flight())
+            .any(|demand| !demand.charge.has_room() || demand.charge.quota.is_in_flight())
         {
             return Ok(());
         }
+        let charged = demands[0].charge.ask.cost;
         let (rules, backend) = (&snapshot.rules, &snapshot.backend);
         // A former counter with no end was only read, for a penalty.
         for demand in
@@ -87,7 +90,9 @@ impl Receipt {
             };
             settled.map_err(|failure| Error::of_failure(snapshot, failure))?;
             demand.charge.source = source;
-            backend.waiters.nudge(snapshot.counter_id(demand));
+        }
+        if charged != actual {
+            self.0.report_correction(EventKind::Settled { charged });
         }
         Ok(())
     }

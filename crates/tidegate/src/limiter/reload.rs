@@ -4,9 +4,9 @@ use std::{fmt, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::select};
 use tidegate_core::{ConfigError, IntoDuration, micros, parse_window};
-use tidegate_memory::TimeSource;
+use tidegate_memory::{TimeSource, lock};
 
-use super::Limiter;
+use super::{Limiter, inspect::Reload};
 use crate::{
     rules::{Changes, Rules},
     runtime, telemetry,
@@ -39,14 +39,27 @@ impl Limiter {
     ///
     /// `rules` lacks one that a layer or a status route names. Nothing changes then.
     pub fn reload(&self, rules: Rules) -> Result<Changes, ConfigError> {
-        self.apply(rules).inspect_err(|error| telemetry::reload_failed(error, true))
+        self.apply(rules).inspect_err(|error| self.reload_failed(error.to_string(), false))
     }
 
     fn apply(&self, rules: Rules) -> Result<Changes, ConfigError> {
         let old = self.0.swap(rules.0.clone())?;
         let changes = Changes::between(&old, &rules.0);
         telemetry::reloaded((!changes.is_empty()).then_some(&changes));
+        // A loader that finds the same rules every few seconds would hide the last real change.
+        let mut last = lock(&self.0.last_reload);
+        if !changes.is_empty() || last.as_ref().is_none_or(|last| last.outcome.is_err()) {
+            *last = Some(Reload { at: self.now(), outcome: Ok(changes.clone()) });
+        }
         Ok(changes)
+    }
+
+    /// A loader's failure that `may_repeat` is logged only if it is not the last one again.
+    fn reload_failed(&self, reason: String, may_repeat: bool) {
+        let last = lock(&self.0.last_reload)
+            .replace(Reload { at: self.now(), outcome: Err(reason.clone()) });
+        let is_same = last.is_some_and(|last| last.outcome.is_err_and(|last| last == reason));
+        telemetry::reload_failed(&reason, !(may_repeat && is_same));
     }
 
     /// [Reloads](Limiter::reload) what `load` returns, after each `interval`, until the limiter and
@@ -87,7 +100,6 @@ impl Limiter {
         let (weak, time) = (Arc::downgrade(&self.0), self.snapshot().backend.time.clone());
         let mut due_at = time.now() + micros(interval);
         runtime::spawn(async move {
-            let mut last_failure = None;
             loop {
                 pause(&time, interval, due_at).await;
                 let Some(limiter) = weak.upgrade().map(Self) else { return };
@@ -100,12 +112,12 @@ impl Limiter {
                         }
                         None => Err("the load timed out".to_owned()),
                     };
-                let failure =
-                    loaded.and_then(|it| limiter.apply(it).map_err(|it| it.to_string())).err();
-                if let Some(reason) = &failure {
-                    telemetry::reload_failed(reason, failure != last_failure);
+                if let Err(reason) =
+                    loaded.and_then(|it| limiter.apply(it).map_err(|it| it.to_string()))
+                {
+                    limiter.reload_failed(reason, true);
                 }
-                (last_failure, due_at) = (failure, time.now() + micros(interval));
+                due_at = time.now() + micros(interval);
             }
         });
         Ok(())

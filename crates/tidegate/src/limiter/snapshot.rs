@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use tidegate_memory::{MemoryStore, TimeSource, Waiters};
 
-use super::{error::Error, hook::RefusalHook, last_plans::LastPlans, lease::Releases};
+use super::{error::Error, hook::Hook, last_plans::LastPlans, lease::Releases};
 use crate::{
     active_rule::ActiveRule,
     charge::{Charge, Demand, Source},
     remote::Remote,
     request::Diagnosis,
-    rules::{Policy, RuleSet},
+    rules::{Origin, Policy, RuleSet},
     telemetry::Verdict,
 };
 
@@ -24,7 +24,6 @@ pub(crate) struct Backend {
     pub(crate) memory: MemoryStore,
     /// With none, the counters are those in `memory`.
     pub(crate) remote: Option<Remote>,
-    pub(crate) on_refusal: Option<RefusalHook>,
 }
 
 /// Aligned, so that the reference count of each `Arc<Snapshot>` has a cache line to itself.
@@ -35,6 +34,9 @@ pub(crate) struct Snapshot {
     /// In the order of the set's policies.
     pub(crate) rules: Arc<[Arc<ActiveRule>]>,
     pub(crate) backend: Arc<Backend>,
+    pub(super) hooks: Arc<[Hook]>,
+    /// Whether a hook wants to hear of requests that pass.
+    pub(super) is_observed: bool,
 }
 
 impl Snapshot {
@@ -61,7 +63,7 @@ impl Snapshot {
         if charge.source != Source::Exempt {
             seen.telemetry.decided(&policy.name, verdict, charge.is_degraded(), table);
         }
-        if charge.is_overridden {
+        if charge.origin == Origin::Override {
             seen.telemetry.overridden(&policy.name, verdict);
         }
     }

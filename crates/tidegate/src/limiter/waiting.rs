@@ -66,7 +66,7 @@ pub(super) async fn queue(admission: &mut Admission) -> Result<(), Failure> {
     };
     // The other rules are read only if that takes no call to a shared store.
     *admission = first.clone();
-    if admission.is_local() {
+    if admission.is_local(Op::Charge) {
         admission.decide_now(Op::Peek)?;
     }
     let Admission { snapshot, demands } = admission;
@@ -152,7 +152,7 @@ impl Waiter<'_> {
         let can_pass = admission.charges().all(|charge| charge.ask.shadow || !charge.is_hopeless());
         if !(self.is_caller || queue.is_some())
             || own.ask.shadow
-            || !own.needs_counter()
+            || !own.needs_counter(Op::Charge)
             || !can_pass
         {
             return None;
@@ -165,9 +165,9 @@ impl Waiter<'_> {
             most_waiting: queue.map(|queue| queue.length),
             give_up_at: longest.map(|longest| self.arrived.saturating_add(longest)),
             changes_at: ends.min().filter(|&until| self.is_caller && until < Micros::MAX),
-            is_remote: self.is_caller && !admission.is_local(),
+            is_remote: self.is_caller && !admission.is_local(Op::Charge),
             // A receipt from before a reload knows only the former counter, and nudges that line.
-            misses_refunds: !admission.is_local() || demands.len() > 1,
+            misses_refunds: !admission.is_local(Op::Charge) || demands.len() > 1,
         })
     }
 

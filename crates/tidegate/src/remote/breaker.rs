@@ -80,6 +80,11 @@ impl GuardedStore {
         })
     }
 
+    /// While the breaker is open, why.
+    pub(super) fn outage(&self) -> Option<StoreError> {
+        lock(&self.outage).as_ref().map(|outage| outage.cause.clone())
+    }
+
     fn warn(&self, error: &StoreError) {
         if self.failure_warning.is_due(self.time.now()) {
             tracing::warn!(

@@ -92,7 +92,7 @@ impl LastRead {
             let wait = Reading { usage, blocked_until: 0, ..self.reading }.least_wait(quota, total);
             fits_at = fits_at.max(self.reading.now.saturating_add(wait));
         }
-        let ok = ask.cost == 0 || fits_at.max(self.reading.blocked_until) <= now;
+        let ok = fits_at.max(self.reading.blocked_until) <= now;
         let knows_when_it_fits = excess == 0
             || (is_plain_log && excess == 1)
             || (was_refused && total == u64::from(self.cost));

@@ -12,7 +12,7 @@ use cache::ReadingCache;
 use fallback::Fallback;
 use futures_util::future::join_all;
 use smallvec::SmallVec;
-use tidegate_core::{Ask, Op, Reading};
+use tidegate_core::{Ask, Op, Reading, StoreError};
 use tidegate_memory::TimeSource;
 use tidegate_store::{Item, Store};
 
@@ -29,7 +29,25 @@ pub(crate) struct Remote {
     cache: Arc<ReadingCache>,
 }
 
+/// How a shared store is doing; see [`Limiter::store_health`](crate::Limiter::store_health).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct StoreHealth {
+    /// While the breaker is open, why.
+    pub outage: Option<StoreError>,
+    /// The counters with charges, refunds or releases that the store has yet to hear of.
+    pub backlog: usize,
+    /// The calls that got no answer at all, and are assumed to have run.
+    pub unanswered: u64,
+    /// The counters whose corrections the full backlog gave up.
+    pub given_up: u64,
+}
+
 impl Remote {
+    pub(crate) fn health(&self) -> StoreHealth {
+        StoreHealth { outage: self.store.outage(), backlog: 0, unanswered: 0, given_up: 0 }
+    }
+
     pub(crate) fn new(store: Arc<dyn Store>, deadline: Option<Duration>, time: TimeSource) -> Self {
         let deadline = deadline.unwrap_or_else(|| store.default_deadline());
         let store = Arc::new(GuardedStore::new(store, deadline, time));
@@ -43,15 +61,15 @@ impl Remote {
         rules: &[Arc<ActiveRule>],
         demands: &mut [Demand],
     ) -> Result<(), Failure> {
-        if demands.iter().all(|demand| demand.charge.needs_counter()) {
+        if demands.iter().all(|demand| demand.charge.needs_counter(op)) {
             return self.ask(op, rules, demands).await;
         }
         let mut counted =
-            Vec::from_iter(demands.iter().filter(|it| it.charge.needs_counter()).cloned());
+            Vec::from_iter(demands.iter().filter(|it| it.charge.needs_counter(op)).cloned());
         self.ask(op, rules, &mut counted).await?;
         demands
             .iter_mut()
-            .filter(|it| it.charge.needs_counter())
+            .filter(|it| it.charge.needs_counter(op))
             .zip(counted)
             .for_each(|(it, answered)| *it = answered);
         Ok(())
@@ -92,8 +110,8 @@ impl Remote {
             }
         };
         for (demand, reading) in demands.iter_mut().zip(readings) {
-            let ok =
-                reading.ok && (matches!(op, Op::Settle { .. }) || !demand.charge.is_too_costly());
+            let ok = reading.ok
+                && (!matches!(op, Op::Charge | Op::Peek) || !demand.charge.is_too_costly());
             (demand.charge.reading, demand.charge.source) =
                 (Reading { ok, ..reading }, Source::Store);
         }
@@ -150,11 +168,12 @@ fn refund_of(charge: &Demand) -> (Op, Demand) {
 
 fn item(op: Op, rules: &[Arc<ActiveRule>], Demand { key, charge }: &Demand) -> Item {
     // A store is asked no cost above the capacity, except to settle it.
-    let cost = if charge.is_too_costly() && !matches!(op, Op::Settle { .. }) {
-        0
-    } else {
-        charge.ask.cost
-    };
+    let cost =
+        if charge.ask.cost > charge.ask.quota.max_cost() && matches!(op, Op::Charge | Op::Peek) {
+            0
+        } else {
+            charge.ask.cost
+        };
     let ask = Ask { quota: charge.ask.quota.for_shared_store(), cost, ..charge.ask };
     Item { rule: rules[charge.rule].policy.name.clone(), key: key.digest(), ask }
 }

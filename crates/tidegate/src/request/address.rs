@@ -208,7 +208,7 @@ impl Proxies {
                 self.walk(trust, request, None)
             }
             (Some(trust), ..) if !trust.has_anyone() => direct(Found::PeerAsIntended),
-            (None, _, Some(platform)) if peer.is_none_or(is_private) => {
+            (None, _, Some(platform)) if peer.is_none_or(|peer| platform.may_be_proxy(peer)) => {
                 named_by(platform, request).or(direct(Found::PeerAsIntended))
             }
             _ => direct(Found::Peer),

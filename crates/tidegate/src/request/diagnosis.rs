@@ -31,6 +31,7 @@ const NO_ADDRESS_ON_LAMBDA: &str = "the request has no client address. On AWS La
 pub(crate) struct Diagnosis {
     has_logged_no_address: AtomicBool,
     has_warned_of_header: AtomicBool,
+    has_warned_of_upgrade: AtomicBool,
     has_warned_of_private_peer: AtomicBool,
     /// One for each [`Found`], so that a client that lies cannot hide another kind of fault.
     throttles: [LogThrottle; Found::LaterEntry as usize + 1],
@@ -48,6 +49,17 @@ impl Diagnosis {
             tracing::error!(target: "tidegate", "{advice}");
         }
         Cause::NoClientAddress(advice)
+    }
+
+    #[cold]
+    pub(crate) fn note_uncapped_upgrade(&self) {
+        if is_first_time(&self.has_warned_of_upgrade) {
+            tracing::warn!(
+                target: "tidegate",
+                "a connection was upgraded under an `in_flight` rule, which frees its permit; to cap \
+                 WebSockets, take the `Permit` extractor in the handler and move it into the socket's task",
+            );
+        }
     }
 
     /// Warns of the commonest mistake before anyone is refused.

@@ -8,7 +8,7 @@ use tidegate_core::{BoxFuture, Key, ToKey};
 
 use super::{
     address::ClientIp,
-    key_by::{KeyFn, KeyPart, KeySource},
+    key_by::{Identity, KeyFn, KeyPart, KeySource},
     routes::{self, Spelling},
 };
 use crate::runtime;
@@ -102,6 +102,18 @@ impl KeyPart {
 
     pub(crate) fn is_address(&self) -> bool {
         matches!(self.source, KeySource::Address)
+    }
+
+    /// Whether the part's value is certainly no secret.
+    pub(crate) fn is_public(&self) -> bool {
+        match self.source {
+            KeySource::Extension { id, .. } => {
+                [TypeId::of::<Identity>(), TypeId::of::<ClientIp>()].contains(&id)
+            }
+            ref source => {
+                matches!(source, KeySource::Address | KeySource::Route | KeySource::Path(_))
+            }
+        }
     }
 
     #[inline]

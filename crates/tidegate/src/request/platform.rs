@@ -1,8 +1,13 @@
 //! Hosting platforms that announce themselves in the environment.
 
-use std::sync::{LazyLock, Once};
+use std::{
+    net::IpAddr,
+    sync::{LazyLock, Once},
+};
 
 use http::HeaderName;
+
+use super::ranges::is_private;
 
 /// Each platform's name, its variable, and the header in which its makers say that it names the
 /// client.
@@ -41,6 +46,12 @@ impl Platform {
             })
         });
         CURRENT.as_ref()
+    }
+
+    /// Whether `peer` may be the platform's proxy. Railway's are anywhere in 100.0.0.0/8.
+    pub(super) fn may_be_proxy(&self, peer: IpAddr) -> bool {
+        is_private(peer)
+            || (self.name == "Railway" && matches!(peer, IpAddr::V4(v4) if v4.octets()[0] == 100))
     }
 
     /// Logs, once, that the platform's header is believed.

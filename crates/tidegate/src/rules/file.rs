@@ -15,17 +15,18 @@ use toml_parser::{
 
 use super::{
     builder::{HttpSettings, RulesBuilder},
+    limits::{in_override, in_plan},
     policy::OnStoreError,
     rule::{Rule, Target},
     style::{BodyStyle, HeaderStyle},
     terms::Terms,
-    validate::{in_override, in_plan},
     value::{at_least_one, instant, list},
 };
 use crate::request::{Identity, KeyBy, parse_range};
 
 const HTTP_FIELDS: &[&str] =
     &["trusted_proxies", "client_ip_header", "ipv6_prefix", "headers", "body"];
+const MESSAGE: &[&str] = &["message"];
 const OVERRIDE_FIELDS: &[&str] = &["key", "address", "until"];
 const RULE_FIELDS: &[&str] = &[
     "enabled",
@@ -41,7 +42,7 @@ const RULE_FIELDS: &[&str] = &[
     "block_for",
     "queue",
     "shadow",
-    "message",
+    "status",
     "on_store_error",
     "max_keys",
     "when_full",
@@ -94,8 +95,15 @@ pub(super) fn parse(text: &str) -> Result<Table, ConfigError> {
 /// key, and where the syntax is broken, quotes do not tell which.
 fn masked(excerpt: &str) -> String {
     let is_punctuation = |c: char| " \t=,.[]{}\"'#".contains(c);
-    let names = [&["http", "rules"], HTTP_FIELDS, QuotaFields::NAMES, OVERRIDE_FIELDS, RULE_FIELDS]
-        .concat();
+    let names = [
+        &["http", "rules"],
+        HTTP_FIELDS,
+        QuotaFields::NAMES,
+        MESSAGE,
+        OVERRIDE_FIELDS,
+        RULE_FIELDS,
+    ]
+    .concat();
     let pieces = excerpt.split_inclusive(is_punctuation).flat_map(|piece| {
         let (word, punctuation) = piece.split_at(piece.find(is_punctuation).unwrap_or(piece.len()));
         [if word.is_empty() || names.contains(&word) { word } else { "…" }, punctuation]
@@ -141,7 +149,7 @@ fn read_http(http: Table) -> Result<HttpSettings, ConfigError> {
 }
 
 fn read_rule(fields: Table) -> Result<Rule, ConfigError> {
-    let mut fields = Fields::new(fields, &[QuotaFields::NAMES, RULE_FIELDS].concat())?;
+    let mut fields = Fields::new(fields, &[QuotaFields::NAMES, MESSAGE, RULE_FIELDS].concat())?;
     let on_store_error = [
         ("local", OnStoreError::Local),
         ("allow", OnStoreError::Allow),
@@ -160,13 +168,19 @@ fn read_rule(fields: Table) -> Result<Rule, ConfigError> {
         refund_statuses: fields.take("refund_statuses", list(text))?.unwrap_or_default(),
         queue: fields.take("queue", queue)?,
         shadow: fields.take("shadow", flag)?.unwrap_or_default(),
-        message: fields.take("message", text)?,
+        status: fields.take("status", number)?.map(|code| code.try_into().unwrap_or(u16::MAX)),
         on_store_error: fields.take("on_store_error", one_of(&on_store_error))?.unwrap_or_default(),
         ..Rule::new(0, Duration::ZERO)
     };
+    if rule.terms.is_unlimited {
+        let reason = "only a plan or an override is unlimited; `enabled = false` turns a rule off";
+        return Err(ConfigError::new("limit", reason));
+    }
     for (name, plan) in fields.take("plans", table)?.unwrap_or_default() {
         let plan = table(plan).map_err(|reason| ConfigError::new("plan", reason));
-        let terms = plan.and_then(|plan| read_terms(&mut Fields::new(plan, QuotaFields::NAMES)?));
+        let terms = plan.and_then(|plan| {
+            read_terms(&mut Fields::new(plan, &[QuotaFields::NAMES, MESSAGE].concat())?)
+        });
         rule = rule.named_plan(&name, terms.map_err(|error| in_plan(&name, error))?);
     }
     let address_parts = rule.key.as_ref().unwrap_or(&KeyBy::ip()).address_parts();
@@ -185,12 +199,15 @@ fn read_rule(fields: Table) -> Result<Rule, ConfigError> {
 }
 
 fn read_terms(fields: &mut Fields) -> Result<Terms, ConfigError> {
-    Ok(Terms { fields: QuotaFields::take_from(fields)?, until: None })
+    let is_unlimited =
+        ["limit", "in_flight"].map(|it| fields.take_word(it, "unlimited")).contains(&true);
+    let message = fields.take("message", text)?;
+    Ok(Terms { fields: QuotaFields::take_from(fields)?, is_unlimited, message, until: None })
 }
 
 /// The error quotes nothing of an entry of the wrong shape, in which a key may stand anywhere.
 fn override_fields(entry: Value) -> Result<Fields, ConfigError> {
-    let known = [OVERRIDE_FIELDS, QuotaFields::NAMES].concat();
+    let known = [OVERRIDE_FIELDS, QuotaFields::NAMES, MESSAGE].concat();
     let found = match entry {
         Value::Table(entry) => match Fields::new(entry, &known) {
             Ok(fields) => return Ok(fields),

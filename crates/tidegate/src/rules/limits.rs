@@ -1,137 +1,188 @@
-//! A rule's limits as data: its own, its plans' and its overrides'.
+//! Which quota a key gets: its rule's terms, under a plan's, a quota from code and an override's.
 
 use std::{
-    borrow::Cow,
+    collections::BTreeMap,
     hash::{BuildHasher, Hasher},
     net::IpAddr,
     sync::LazyLock,
 };
 
-use foldhash::{HashMap, quality::RandomState};
+use foldhash::{HashMap, HashSet, quality::RandomState};
 use ipnet::IpNet;
-use tidegate_core::{Key, Micros, Quota};
+use tidegate_core::{ConfigError, Key, Micros, Quota, QuotaFields};
 
-/// Whom a limit is for.
-pub(crate) enum Scope<'a> {
-    Plan(&'a str),
-    Key(Cow<'a, Key>),
-    Range(IpNet),
-}
+use super::{
+    rule::Target,
+    terms::Terms,
+    tier::{Access, Tier, inherit},
+};
+use crate::request::{Plan, parse_range};
 
-/// A [`Scope`]'s fingerprint under a seed of this process. Like the table's, it keeps a look-up to
-/// one read of memory however long the key is.
-pub(crate) type ScopeId = u64;
-
-impl Scope<'_> {
-    #[inline]
-    pub(crate) fn id(&self) -> ScopeId {
-        static SEED: LazyLock<RandomState> = LazyLock::new(RandomState::default);
-        let tagged = |tag: u8, bytes: &[u8]| {
-            let mut hasher = SEED.build_hasher();
-            hasher.write(bytes);
-            hasher.write_u8(tag);
-            hasher.finish()
-        };
-        match self {
-            Self::Plan(name) => tagged(0, name.as_bytes()),
-            Self::Key(key) => tagged(1, key.as_bytes()),
-            Self::Range(range) => SEED.hash_one(range.trunc()),
-        }
-    }
-}
-
-/// The limit for one scope.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Limit {
-    /// `None` is a limit of 0.
-    pub(crate) quota: Option<Quota>,
-    pub(crate) until: Option<Micros>,
+/// What set a key's quota.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Origin {
+    /// The rule's own terms.
+    Rule,
+    /// A named plan.
+    Plan,
+    /// A quota from a closure or a query.
+    Code,
+    /// An override, by key or by address.
+    Override,
 }
 
 /// What the caller knows that can change a key's quota.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Claims<'a> {
     pub(crate) quota: Option<Quota>,
-    pub(crate) plan: Option<&'a str>,
+    pub(crate) plan: Option<&'a Plan>,
     pub(crate) address: Option<IpAddr>,
     /// Whether `address` may be that of a proxy which relays someone else.
     pub(crate) is_relayed: bool,
 }
 
-/// The limit that applies to one key.
+/// The terms that apply to one key.
 pub(crate) struct Choice {
-    /// Under a limit of 0, this names the counter that the key would have without it.
+    /// Where nothing is counted, this names the counter that the key would have otherwise.
     pub(crate) quota: Quota,
-    pub(crate) is_closed: bool,
-    pub(crate) is_override: bool,
+    pub(crate) access: Access,
+    pub(crate) origin: Origin,
+    /// The tier whose message a refusal has; see [`Limits::message`].
+    pub(crate) speaker: u32,
     pub(crate) until: Micros,
 }
 
 pub(crate) struct Limits {
-    /// Under a limit of 0, this only names the algorithm and the window.
     pub(crate) own: Quota,
     pub(crate) is_closed: bool,
-    /// Indexes into `distinct`. Most overrides say the same, and this keeps the map in the cache.
-    by_scope: HashMap<ScopeId, u32>,
-    distinct: Vec<Limit>,
-    // Which sorts of scope are in use, so that a request looks for no others.
-    pub(crate) has_plans: bool,
+    /// The rule's own, then its plans' and its overrides'. Most overrides say the same, and share one.
+    tiers: Vec<Tier>,
+    /// The whole terms of the rule and of each plan, for an override to stack on.
+    bases: Vec<QuotaFields>,
+    plans: HashMap<Box<str>, u32>,
+    /// By the fingerprint of a key or a range, so that a look-up is one read however long the key is.
+    overrides: HashMap<u64, u32>,
     has_keys: bool,
     /// The prefix lengths of the ranges of IPv4 and of IPv6, longest first.
     prefix_lengths: [Vec<u8>; 2],
 }
 
+static SEED: LazyLock<RandomState> = LazyLock::new(RandomState::default);
+
+#[inline]
+fn key_id(key: &Key) -> u64 {
+    let mut hasher = SEED.build_hasher();
+    hasher.write(key.as_bytes());
+    hasher.finish()
+}
+
+fn range_id(range: IpNet) -> u64 {
+    SEED.hash_one(range.trunc())
+}
+
 impl Limits {
-    /// The error is the place in `others` of a scope that came before.
-    pub(crate) fn new<'a>(
-        own: Quota,
-        is_closed: bool,
-        others: impl ExactSizeIterator<Item = (Scope<'a>, Limit)>,
-    ) -> Result<Self, usize> {
-        let by_scope = HashMap::with_capacity_and_hasher(others.len(), Default::default());
-        let (distinct, has_plans, has_keys, prefix_lengths) = Default::default();
-        let mut limits =
-            Self { own, is_closed, by_scope, distinct, has_plans, has_keys, prefix_lengths };
-        let mut indexes = HashMap::default();
-        for (place, (scope, limit)) in others.enumerate() {
-            match scope {
-                Scope::Plan(_) => limits.has_plans = true,
-                Scope::Key(_) => limits.has_keys = true,
-                Scope::Range(range) => {
-                    let lengths = &mut limits.prefix_lengths[usize::from(range.addr().is_ipv6())];
-                    if let Err(at) = lengths.binary_search_by(|known| range.prefix_len().cmp(known))
-                    {
-                        lengths.insert(at, range.prefix_len());
-                    }
-                }
+    pub(super) fn new(
+        own: &Terms,
+        plans: &BTreeMap<String, Terms>,
+        overrides: &[(Target, Terms)],
+        ipv6_prefix: u8,
+    ) -> Result<Self, ConfigError> {
+        let tier = Tier::new(own, &[QuotaFields::default()])?;
+        let mut limits = Self {
+            own: tier.quota,
+            is_closed: tier.access == Some(Access::Closed),
+            bases: vec![tier.fields.clone()],
+            tiers: vec![tier],
+            plans: HashMap::default(),
+            overrides: HashMap::with_capacity_and_hasher(overrides.len(), Default::default()),
+            has_keys: false,
+            prefix_lengths: Default::default(),
+        };
+        for (name, terms) in plans {
+            limits.add_plan(name, terms).map_err(|error| in_plan(name, error))?;
+        }
+        let mut tier_of = HashMap::default();
+        for (place, (target, terms)) in overrides.iter().enumerate() {
+            let id = limits.add_target(target, ipv6_prefix).map_err(|it| in_override(place, it))?;
+            let next = limits.tiers.len() as u32;
+            let tier = *tier_of.entry(terms).or_insert(next);
+            if tier == next {
+                limits
+                    .tiers
+                    .push(Tier::new(terms, &limits.bases).map_err(|it| in_override(place, it))?);
             }
-            let index = *indexes.entry(limit).or_insert_with(|| {
-                limits.distinct.push(limit);
-                limits.distinct.len() as u32 - 1
-            });
-            if limits.by_scope.insert(scope.id(), index).is_some() {
-                return Err(place);
+            if limits.overrides.insert(id, tier).is_some() {
+                let reason =
+                    format!("entry {} is for the same key or range as an earlier one", place + 1);
+                return Err(ConfigError::new("overrides", reason));
             }
         }
         Ok(limits)
     }
 
+    fn add_plan(&mut self, name: &str, terms: &Terms) -> Result<(), ConfigError> {
+        if terms.until.is_some() {
+            return Err(ConfigError::new("until", "only an override has one"));
+        }
+        let tier = Tier::new(terms, &self.bases[..1])?;
+        self.plans.insert(name.into(), self.tiers.len() as u32);
+        self.bases.push(inherit(&tier.fields, &self.bases[0]));
+        self.tiers.push(tier);
+        Ok(())
+    }
+
+    /// Notes that an override has such a target, and gives its fingerprint.
+    fn add_target(&mut self, target: &Target, ipv6_prefix: u8) -> Result<u64, ConfigError> {
+        match target {
+            Target::Key(key) => {
+                let mut key = key.clone();
+                key.group_ipv6(ipv6_prefix);
+                self.has_keys = true;
+                Ok(key_id(&key))
+            }
+            Target::Addresses(range) => {
+                // The error quotes nothing, since the text may be a key in the wrong field.
+                let reason = r#"is not an address or a range such as "10.0.0.0/8""#;
+                let range = parse_range("address", range)
+                    .map_err(|_| ConfigError::new("address", reason))?;
+                let lengths = &mut self.prefix_lengths[usize::from(range.addr().is_ipv6())];
+                if let Err(at) = lengths.binary_search_by(|known| range.prefix_len().cmp(known)) {
+                    lengths.insert(at, range.prefix_len());
+                }
+                Ok(range_id(range))
+            }
+        }
+    }
+
     /// Whether one quota holds for everyone.
     pub(crate) fn is_plain(&self) -> bool {
-        self.by_scope.is_empty() && !self.is_closed
+        self.tiers.len() == 1 && !self.is_closed
     }
 
     pub(crate) fn has_ranges(&self) -> bool {
         self.prefix_lengths.iter().any(|lengths| !lengths.is_empty())
     }
 
-    #[inline]
-    pub(crate) fn get(&self, scope: ScopeId) -> Option<&Limit> {
-        self.distinct.get(*self.by_scope.get(&scope)? as usize)
+    pub(crate) fn plans(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.plans.keys().map(|name| &**name)
     }
 
-    /// The first of: an override by key, one by the narrowest range, the quota from code, the plan,
-    /// and the rule's own. An override that has run out is told to `ended`, with its end.
+    pub(crate) fn has_plan(&self, name: &str) -> bool {
+        self.plans.contains_key(name)
+    }
+
+    pub(crate) fn override_count(&self) -> usize {
+        self.overrides.len()
+    }
+
+    pub(crate) fn message(&self, speaker: u32) -> Option<&str> {
+        self.tiers[speaker as usize].message.as_deref()
+    }
+
+    /// The terms of `key`. Its override is the one by key, or else that of the narrowest range. One
+    /// that has run out is told to `ended`, with its end.
     pub(crate) fn choose(
         &self,
         key: &Key,
@@ -139,53 +190,103 @@ impl Limits {
         now: impl Fn() -> Micros,
         mut ended: impl FnMut(Quota, Micros),
     ) -> Choice {
-        let plan = claims
-            .plan
-            .filter(|_| claims.quota.is_none())
-            .and_then(|name| self.get(Scope::Plan(name).id()));
-        let mut choice = Choice {
-            quota: claims.quota.or(plan.and_then(|plan| plan.quota)).unwrap_or(self.own),
-            // The rule's own limit of 0 closes it for plans too.
-            is_closed: self.is_closed || plan.is_some_and(|plan| plan.quota.is_none()),
-            is_override: false,
-            until: Micros::MAX,
-        };
-        let by_key = self.has_keys.then(|| Scope::Key(Cow::Borrowed(key)).id());
         let by_range = claims.address.into_iter().flat_map(|address| {
             let lengths = &self.prefix_lengths[usize::from(address.is_ipv6())];
-            lengths.iter().filter_map(move |&length| {
-                Some(Scope::Range(IpNet::new(address, length).ok()?).id())
-            })
+            lengths.iter().filter_map(move |&length| IpNet::new(address, length).ok().map(range_id))
         });
-        for limit in by_key.into_iter().chain(by_range).filter_map(|scope| self.get(scope)) {
-            if let Some(until) = limit.until.filter(|&until| until <= now()) {
-                limit.quota.into_iter().for_each(|quota| ended(quota, until));
-                continue;
-            }
-            if !choice.is_override {
-                let until = limit.until.unwrap_or(Micros::MAX);
-                choice =
-                    Choice { is_closed: limit.quota.is_none(), is_override: true, until, ..choice };
-            }
-            if let Some(quota) = limit.quota {
-                return Choice { quota, ..choice };
+        let mut first = None;
+        for id in self.has_keys.then(|| key_id(key)).into_iter().chain(by_range) {
+            let Some(&tier) = self.overrides.get(&id) else { continue };
+            let choice = self.stack(claims, Some(tier));
+            if choice.until < Micros::MAX && choice.until <= now() {
+                ended(choice.quota, choice.until);
+            } else if choice.access == Access::Counted {
+                return Choice { quota: choice.quota, ..first.unwrap_or(choice) };
+            } else {
+                // It counts nothing, so the search goes on for the key's counter.
+                first = first.or(Some(choice));
             }
         }
-        choice
+        let below = self.stack(claims, None);
+        Choice { quota: below.quota, ..first.unwrap_or(below) }
+    }
+
+    /// The rule's terms under those that `claims` bring, and under the override of tier `top`.
+    pub(crate) fn stack(&self, claims: &Claims<'_>, top: Option<u32>) -> Choice {
+        let base = claims.plan.and_then(|plan| self.plans.get(plan.name())).map_or(0, |&at| at);
+        let (own, plan) = (&self.tiers[0], &self.tiers[base as usize]);
+        let (mut access, mut origin) = (
+            plan.access.unwrap_or(Access::Counted),
+            if base == 0 { Origin::Rule } else { Origin::Plan },
+        );
+        let mut quota = if access == Access::Counted { plan.quota } else { own.quota };
+        let customers_day = claims.plan.map(Plan::billing_day).unwrap_or_default();
+        let mut day = customers_day.or(plan.day).or(own.day);
+        if let Some(from_code) = claims.quota {
+            (quota, access, origin) = (from_code, Access::Counted, Origin::Code);
+            day = from_code.named_billing_day().or(customers_day);
+        }
+        if self.is_closed {
+            // The rule's own limit of 0 closes it for plans and code too.
+            (access, origin) = (Access::Closed, Origin::Rule);
+        }
+        let (mut speaker, mut until) = (if plan.message.is_some() { base } else { 0 }, Micros::MAX);
+        if let Some((top, tier)) = top.map(|top| (top, &self.tiers[top as usize])) {
+            quota = match &claims.quota {
+                Some(from_code) => tier.over(&QuotaFields::of(from_code)),
+                None if self.bases.len() == 1 => tier.quota,
+                None => tier.over(&self.bases[base as usize]),
+            };
+            (access, origin, until) = (tier.access.unwrap_or(access), Origin::Override, tier.until);
+            (day, speaker) = (tier.day.or(day), if tier.message.is_some() { top } else { speaker });
+        }
+        Choice { quota: quota.on_billing_day(&day), access, origin, speaker, until }
     }
 
     /// Whether some key may have another counter under `new`. `from_code` has the other quotas seen.
     pub(crate) fn moves_a_key(&self, new: &Self, from_code: &[Quota]) -> bool {
-        let own = new.own.counter_kind();
-        let mut all = self.quotas().chain(new.quotas()).chain(from_code.iter().copied());
-        let kind = |limits: &Self, scope| Some(limits.get(scope)?.quota?.counter_kind());
-        let mut scopes = self.by_scope.keys().chain(new.by_scope.keys());
-        self.own.counter_kind() != own
-            || (all.any(|quota| quota.counter_kind() != own)
-                && scopes.any(|&scope| kind(self, scope) != kind(new, scope)))
+        let is_same = |(old, now): &(Option<u32>, Option<u32>)| {
+            old.map(|it| &self.tiers[it as usize]) == now.map(|it| &new.tiers[it as usize])
+        };
+        let ids = self.overrides.keys().chain(new.overrides.keys());
+        let tiers = ids.map(|id| (self.overrides.get(id).copied(), new.overrides.get(id).copied()));
+        let changed = HashSet::from_iter(tiers.filter(|pair| !is_same(pair)).chain([(None, None)]));
+        let mut is_moved = false;
+        let mut compare = |claims: Claims<'_>| {
+            let kind = |limits: &Self, top: Option<u32>| {
+                let top =
+                    top.filter(|&top| limits.stack(&claims, Some(top)).access == Access::Counted);
+                limits.stack(&claims, top).quota.counter_kind()
+            };
+            is_moved =
+                is_moved || changed.iter().any(|&(old, now)| kind(self, old) != kind(new, now));
+        };
+        self.for_each_claim(from_code, &mut compare);
+        new.for_each_claim(&[], compare);
+        is_moved
     }
 
-    pub(crate) fn quotas(&self) -> impl Iterator<Item = Quota> {
-        self.distinct.iter().filter_map(|limit| limit.quota).chain([self.own])
+    /// Calls `visit` with no claim, with each plan, and with each of the quotas `from_code`.
+    pub(crate) fn for_each_claim(&self, from_code: &[Quota], mut visit: impl FnMut(Claims<'_>)) {
+        visit(Claims::default());
+        self.plans()
+            .for_each(|name| visit(Claims { plan: Some(&Plan::new(name)), ..Claims::default() }));
+        from_code.iter().for_each(|&it| visit(Claims { quota: Some(it), ..Claims::default() }));
     }
+
+    /// The quota of each tier over the rule's own terms.
+    pub(crate) fn quotas(&self) -> impl Iterator<Item = Quota> {
+        let counted =
+            self.tiers[1..].iter().filter(|it| it.access.is_none_or(|it| it == Access::Counted));
+        counted.map(|tier| tier.quota).chain([self.own])
+    }
+}
+
+pub(super) fn in_plan(name: &str, error: ConfigError) -> ConfigError {
+    ConfigError::new("plans", format!("{name:?}: {error}"))
+}
+
+/// An override is named by its place, since its key may be a secret.
+pub(super) fn in_override(place: usize, error: ConfigError) -> ConfigError {
+    ConfigError::new("overrides", format!("entry {}: {error}", place + 1))
 }

@@ -3,11 +3,13 @@
 mod builder;
 mod changes;
 mod file;
+mod info;
 mod limits;
 mod policy;
 mod rule;
 mod style;
 mod terms;
+mod tier;
 mod validate;
 mod value;
 
@@ -22,7 +24,9 @@ use std::{
 pub use builder::RulesBuilder;
 pub use changes::Changes;
 use foldhash::HashMap;
-pub(crate) use limits::{Choice, Claims, Limits, Scope, ScopeId};
+pub use info::RuleInfo;
+pub use limits::Origin;
+pub(crate) use limits::{Choice, Claims, Limits};
 pub use policy::OnStoreError;
 pub(crate) use policy::{Cost, Policy, QuotaFn};
 pub use rule::Rule;
@@ -30,6 +34,7 @@ pub(crate) use style::{BodyKind, Style};
 pub use style::{BodyStyle, HeaderStyle};
 pub use terms::Terms;
 use tidegate_core::{ConfigError, value::deserialize_table};
+pub(crate) use tier::Access;
 
 use crate::request::{Proxies, RouteTable};
 

@@ -2,7 +2,7 @@
 
 use std::{num::NonZeroU32, ops::RangeInclusive, sync::Arc};
 
-use http::{HeaderValue, request, response};
+use http::{HeaderValue, StatusCode, request, response};
 use tidegate_core::{BoxFuture, Micros, Quota};
 use tidegate_memory::Bounds;
 
@@ -63,7 +63,7 @@ pub(crate) struct Policy {
     pub(crate) shadow: bool,
     pub(crate) block_for: Micros,
     pub(crate) queue: Option<Queue>,
-    pub(crate) message: Option<Arc<str>>,
+    pub(crate) status: StatusCode,
     pub(crate) on_store_error: OnStoreError,
     pub(crate) bounds: Bounds,
 

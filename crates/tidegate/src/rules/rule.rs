@@ -52,7 +52,7 @@ pub struct Rule {
     pub(super) block_for: Option<Result<Duration, String>>,
     pub(super) queue: Option<(u32, Result<Duration, String>)>,
     pub(super) shadow: bool,
-    pub(super) message: Option<String>,
+    pub(super) status: Option<u16>,
     pub(super) on_store_error: OnStoreError,
     pub(super) bounds: Bounds,
 }
@@ -80,7 +80,7 @@ impl Rule {
             block_for: None,
             queue: None,
             shadow: false,
-            message: None,
+            status: None,
             on_store_error: OnStoreError::default(),
             bounds: Bounds::default(),
         }
@@ -117,7 +117,7 @@ impl Rule {
         Self::of(Algorithm::Gcra, limit, window)
     }
 
-    /// `limit` in each day, week or month, with the feature `calendar`; see [`Quota::calendar`].
+    /// `limit` in each day, week, month or year, with the feature `calendar`; see [`Quota::calendar`].
     pub fn calendar(limit: u32, period: Period) -> Self {
         Self { terms: Terms::new().limit(limit).period(period), ..Self::new(0, Duration::ZERO) }
     }
@@ -147,6 +147,11 @@ impl Rule {
     /// process they are served in order of arrival.
     pub fn queue(self, length: u32, wait: impl IntoDuration) -> Self {
         Self { queue: Some((length, wait.into_duration())), ..self }
+    }
+
+    /// Opens a fixed window at a key's first charge, not on the clock; see [`Quota::from_first_use`].
+    pub fn from_first_use(self) -> Self {
+        Self { terms: self.terms.from_first_use(true), ..self }
     }
 
     /// How much a token bucket holds. The default is its limit.
@@ -187,7 +192,7 @@ impl Rule {
         self
     }
 
-    /// Other terms for one key, which come before any plan's.
+    /// Other terms for one key. They go on top of its plan's.
     pub fn override_key(mut self, key: impl ToKey, terms: Terms) -> Self {
         self.overrides.push((Target::Key(Key::new(key)), terms));
         self
@@ -249,7 +254,7 @@ impl Rule {
         Self { cost: Cost::Fixed(cost), ..self }
     }
 
-    /// Chooses a cost for each request. A cost of 0 always passes.
+    /// Chooses a cost for each request. A cost of 0 passes unless the key is in debt or under a penalty.
     pub fn cost_with(
         self,
         cost_of: impl Fn(&request::Parts) -> u32 + Send + Sync + 'static,
@@ -307,7 +312,13 @@ impl Rule {
 
     /// What a refusal says to the client, in at most 1,024 bytes.
     pub fn message(self, message: impl Into<String>) -> Self {
-        Self { message: Some(message.into()), ..self }
+        Self { terms: self.terms.message(message), ..self }
+    }
+
+    /// The status of a refusal, from 400 to 599, such as 503 for a global cap or 403 for a ban. The
+    /// default is 429.
+    pub fn status(self, status: u16) -> Self {
+        Self { status: Some(status), ..self }
     }
 
     /// What to do when the store fails.

@@ -2,9 +2,12 @@
 
 use std::time::SystemTime;
 
-use tidegate_core::{Algorithm, ConfigError, IntoDuration, Period, Quota, QuotaFields};
+#[cfg(doc)]
+use tidegate_core::Quota;
+use tidegate_core::{Algorithm, IntoDuration, Period, QuotaFields};
 
-/// What a plan or an override changes. It takes the rest from its rule.
+/// What a plan or an override changes. Terms stack, and each changes only what it names. From the
+/// bottom: the rule, its named plan, the customer's billing day, a quota from code, an override.
 ///
 /// ```
 /// use tidegate::{Rule, Terms};
@@ -14,18 +17,13 @@ use tidegate_core::{Algorithm, ConfigError, IntoDuration, Period, Quota, QuotaFi
 ///     .named_plan("trial", Terms::new().limit(10).window("1h"))
 ///     .override_address("203.0.113.0/24", Terms::new().limit(0));
 /// ```
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Terms {
     pub(super) fields: QuotaFields,
+    pub(super) is_unlimited: bool,
+    pub(super) message: Option<String>,
     pub(super) until: Option<SystemTime>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Measure {
-    Window,
-    Period,
-    InFlight,
 }
 
 impl Terms {
@@ -36,8 +34,19 @@ impl Terms {
 
     /// The limit. 0 refuses every request.
     pub fn limit(mut self, limit: u32) -> Self {
-        self.fields.limit = Some(limit);
+        (self.fields.limit, self.is_unlimited) = (Some(limit), false);
         self
+    }
+
+    /// No limit: the key is exempt from the rule, and nothing is counted.
+    pub fn unlimited(mut self) -> Self {
+        (self.fields.limit, self.is_unlimited) = (None, true);
+        self
+    }
+
+    /// What a refusal says, in place of the rule's message.
+    pub fn message(self, message: impl Into<String>) -> Self {
+        Self { message: Some(message.into()), ..self }
     }
 
     /// The window.
@@ -52,7 +61,7 @@ impl Terms {
         self
     }
 
-    /// How much a token bucket holds.
+    /// How much a token bucket holds. 0 refuses every request.
     pub fn capacity(mut self, capacity: u32) -> Self {
         self.fields.capacity = Some(capacity);
         self
@@ -61,6 +70,12 @@ impl Terms {
     /// How many requests GCRA admits ahead of their turn.
     pub fn burst(mut self, burst: u32) -> Self {
         self.fields.burst = Some(burst);
+        self
+    }
+
+    /// Whether a fixed window opens at a key's first charge; see [`Quota::from_first_use`].
+    pub fn from_first_use(mut self, from_first_use: bool) -> Self {
+        self.fields.from_first_use = Some(from_first_use);
         self
     }
 
@@ -97,72 +112,5 @@ impl Terms {
     /// When an override ends, on the limiter's clock. By default it does not.
     pub fn until(self, until: SystemTime) -> Self {
         Self { until: Some(until), ..self }
-    }
-
-    /// The quota under these terms, with what they leave out taken from `rule`. `None` is a limit of 0.
-    pub(super) fn quota_over(&self, rule: &Self) -> Result<Option<Quota>, ConfigError> {
-        let fields = inherit(&self.fields, &rule.fields);
-        let is_closed = is_closed(&fields);
-        Ok(Some(counted_quota(fields)?).filter(|_| !is_closed))
-    }
-
-    /// A rule's own quota. Under a limit of 0 it only names the algorithm and the window.
-    pub(super) fn quota(&self) -> Result<Quota, ConfigError> {
-        counted_quota(self.fields.clone())
-    }
-}
-
-fn is_closed(fields: &QuotaFields) -> bool {
-    fields.in_flight.or(fields.limit) == Some(0)
-}
-
-/// A limit of 0 has no quota, so it gets the one for a limit of 1.
-fn counted_quota(mut fields: QuotaFields) -> Result<Quota, ConfigError> {
-    if is_closed(&fields) {
-        [fields.limit, fields.in_flight] =
-            [fields.limit, fields.in_flight].map(|it| it.and(Some(1)));
-        // A size that suits the usual limit may never fill at a limit of 1.
-        (fields.capacity, fields.burst) = (None, None);
-    }
-    fields.quota()
-}
-
-/// What the fields count by, if they say.
-fn measure(fields: &QuotaFields) -> Option<Measure> {
-    let has_window = fields.window.is_some() || fields.algorithm.is_some();
-    (fields.in_flight.map(|_| Measure::InFlight))
-        .or(fields.period.map(|_| Measure::Period))
-        .or(has_window.then_some(Measure::Window))
-}
-
-/// `own`, with what it leaves out taken from `rule`.
-fn inherit(own: &QuotaFields, rule: &QuotaFields) -> QuotaFields {
-    let counts_by = measure(own).or(measure(rule));
-    if counts_by != measure(rule) {
-        // Only a limit means the same under both.
-        let limit = own.limit.or(rule.limit.filter(|_| own.in_flight.is_none()));
-        return QuotaFields { limit, ..own.clone() };
-    } else if counts_by == Some(Measure::InFlight) {
-        // Under such a rule a limit is a cap.
-        return QuotaFields {
-            limit: own.in_flight.and(own.limit),
-            in_flight: own.in_flight.or(own.limit).or(rule.in_flight),
-            lease: own.lease.as_ref().or(rule.lease.as_ref()).cloned(),
-            ..own.clone()
-        };
-    }
-    let keeps_algorithm = own.algorithm.is_none() || own.algorithm == rule.algorithm;
-    QuotaFields {
-        limit: own.limit.or(rule.limit),
-        window: own.window.as_ref().or(rule.window.as_ref()).cloned(),
-        algorithm: own.algorithm.or(rule.algorithm),
-        capacity: own.capacity.or(rule.capacity.filter(|_| keeps_algorithm)),
-        burst: own.burst.or(rule.burst.filter(|_| keeps_algorithm)),
-        from_first_use: own.from_first_use.or(rule.from_first_use.filter(|_| keeps_algorithm)),
-        period: own.period.or(rule.period),
-        time_zone: own.time_zone.as_ref().or(rule.time_zone.as_ref()).cloned(),
-        anchor: own.anchor.as_ref().or(rule.anchor.as_ref()).cloned(),
-        in_flight: None,
-        lease: own.lease.clone(),
     }
 }

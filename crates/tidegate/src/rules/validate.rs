@@ -1,24 +1,22 @@
 //! From a rule as the user describes it to its [`Policy`].
 
-use std::{borrow::Cow, num::NonZeroU32, ops::RangeInclusive, sync::Arc, time::UNIX_EPOCH};
+use std::{num::NonZeroU32, ops::RangeInclusive, sync::Arc};
 
-use tidegate_core::{ConfigError, Quota, micros, parse_window};
+use http::StatusCode;
+use tidegate_core::{ConfigError, Quota, parse_window};
 
 use super::{
-    limits::{Limit, Limits, Scope},
+    limits::Limits,
     policy::{Cost, Policy, Queue},
-    rule::{Rule, Target},
-    terms::Terms,
+    rule::Rule,
 };
 use crate::{
     header_values::lasting_number,
-    request::{KeyBy, Ranges, RouteTable, Spelling, check_key, parse_range},
+    request::{KeyBy, Ranges, RouteTable, Spelling, check_key},
     runtime,
 };
 
 const LONGEST_NAME: usize = 64;
-/// A gRPC message travels in a header, at up to three times this size.
-const LONGEST_MESSAGE: usize = 1_024;
 
 fn require(holds: bool, field: &str, reason: impl std::fmt::Display) -> Result<(), ConfigError> {
     if holds { Ok(()) } else { Err(ConfigError::new(field, reason)) }
@@ -44,18 +42,16 @@ pub(super) fn validate(name: &str, rule: &Rule, default_prefix: u8) -> Result<Po
         "a manual rule applies only where it is named, so it cannot have routes",
     )?;
     require(rule.bounds.max_keys > 0, "max_keys", "must be at least 1")?;
-    require(
-        rule.message.as_ref().is_none_or(|message| message.len() <= LONGEST_MESSAGE),
-        "message",
-        format_args!("must be at most {LONGEST_MESSAGE} bytes"),
-    )?;
+    let status = rule.status.map_or(Ok(StatusCode::TOO_MANY_REQUESTS), StatusCode::from_u16).ok();
+    let status = status.filter(|status| status.is_client_error() || status.is_server_error());
+    let status = status.ok_or_else(|| ConfigError::new("status", "must be from 400 to 599"))?;
 
     let ipv6_prefix =
         ipv6_prefix("key", rule.key.as_ref().and_then(|key| key.v6_prefix), default_prefix)?;
-    let limits = limits(rule, ipv6_prefix)?;
+    let limits = Limits::new(&rule.terms, &rule.plans, &rule.overrides, ipv6_prefix)?;
     let quota = limits.own;
     // A cost that only some plans can afford is a way to reserve a route for them.
-    let has_plans = rule.plan.is_some() || limits.has_plans;
+    let has_plans = rule.plan.is_some() || !rule.plans.is_empty();
     if let (Cost::Fixed(cost), false) = (&rule.cost, limits.is_closed || has_plans) {
         quota.check_cost(*cost).map_err(|error| ConfigError::new("cost", error))?;
     }
@@ -85,7 +81,7 @@ pub(super) fn validate(name: &str, rule: &Rule, default_prefix: u8) -> Result<Po
         // A stored penalty would bind once the rule is enforced, on a client that saw no refusal.
         block_for: if rule.shadow { 0 } else { block_for },
         queue: queue(rule, &quota)?,
-        message: rule.message.as_deref().map(Into::into),
+        status,
         on_store_error: rule.on_store_error,
         bounds: rule.bounds,
         limit_header: lasting_number(quota.max_cost()),
@@ -115,57 +111,6 @@ fn queue(rule: &Rule, quota: &Quota) -> Result<Option<Queue>, ConfigError> {
     let length = NonZeroU32::new(length).ok_or_else(|| invalid("its length must be at least 1"))?;
     let wait = parse_window("queue", wait.map_err(|reason| invalid(&reason))?)?;
     Ok(Some(Queue { length, wait }))
-}
-
-fn limits(rule: &Rule, ipv6_prefix: u8) -> Result<Limits, ConfigError> {
-    let limit = |terms: &Terms| {
-        let until =
-            terms.until.map(|until| micros(until.duration_since(UNIX_EPOCH).unwrap_or_default()));
-        Ok(Limit { quota: terms.quota_over(&rule.terms)?, until })
-    };
-    let (own, is_closed) = (rule.terms.quota()?, limit(&Terms::new())?.quota.is_none());
-    let mut others = Vec::with_capacity(rule.plans.len() + rule.overrides.len());
-    for (name, terms) in &rule.plans {
-        let checked = require(terms.until.is_none(), "until", "only an override has one");
-        let limit = checked.and_then(|()| limit(terms));
-        others.push((Scope::Plan(name), limit.map_err(|error| in_plan(name, error))?));
-    }
-    for (place, (target, terms)) in rule.overrides.iter().enumerate() {
-        let scope = match target {
-            Target::Key(key) => {
-                let mut key = key.clone();
-                key.group_ipv6(ipv6_prefix);
-                Ok(Scope::Key(Cow::Owned(key)))
-            }
-            Target::Addresses(range) => {
-                parse_range("address", range).map(Scope::Range).map_err(|_| {
-                    // The text may be a key in the wrong field.
-                    ConfigError::new(
-                        "address",
-                        r#"is not an address or a range such as "10.0.0.0/8""#,
-                    )
-                })
-            }
-        };
-        let read = scope.and_then(|scope| Ok((scope, limit(terms)?)));
-        others.push(read.map_err(|error| in_override(place, error))?);
-    }
-    Limits::new(own, is_closed, others.into_iter()).map_err(|place| {
-        let reason = format!(
-            "entry {} is for the same key or range as an earlier one",
-            place - rule.plans.len() + 1
-        );
-        ConfigError::new("overrides", reason)
-    })
-}
-
-pub(super) fn in_plan(name: &str, error: ConfigError) -> ConfigError {
-    ConfigError::new("plans", format!("{name:?}: {error}"))
-}
-
-/// An override is named by its place, since its key may be a secret.
-pub(super) fn in_override(place: usize, error: ConfigError) -> ConfigError {
-    ConfigError::new("overrides", format!("entry {}: {error}", place + 1))
 }
 
 fn statuses(text: &str) -> Result<RangeInclusive<u16>, ConfigError> {
