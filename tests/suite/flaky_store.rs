@@ -9,12 +9,12 @@ use std::{
 };
 
 use tidegate::{
-    Limiter, MemoryStore, RulesBuilder,
+    Limiter, MemoryStore, OnStoreError, Rule, RulesBuilder,
     store::{BoxFuture, Call, Readings, Store, StoreError, StoreErrorKind},
 };
 use tokio::time::sleep;
 
-use crate::support::PausedClock;
+use crate::support::{PausedClock, api};
 
 #[derive(Clone, Copy, Default)]
 pub(crate) enum Health {
@@ -22,6 +22,8 @@ pub(crate) enum Health {
     Up,
     /// Runs the call, and answers this many milliseconds later.
     Slow(u64),
+    /// Holds the call for this many milliseconds, and then runs it.
+    Held(u64),
     Hung,
     Failing(StoreErrorKind),
 }
@@ -39,6 +41,12 @@ impl FlakyStore {
         let (store, clock) = (Arc::<Self>::default(), PausedClock::start());
         let limiter = Limiter::builder(rules.build().unwrap()).store(store.clone()).clock(clock);
         (limiter.deadline(Duration::from_millis(250)).build(), store, clock)
+    }
+
+    /// Another process on this store, for which a failure of the store is an error.
+    pub(crate) fn beside(self: &Arc<Self>, clock: PausedClock, rule: Rule) -> Limiter {
+        let rules = api(rule.on_store_error(OnStoreError::Deny)).build().unwrap();
+        Limiter::builder(rules).store(self.clone()).clock(clock).build()
     }
 
     pub(crate) fn set(&self, health: Health) {
@@ -70,6 +78,10 @@ impl Store for FlakyStore {
                     let readings = self.memory.run(call).await;
                     sleep(Duration::from_millis(millis)).await;
                     return readings;
+                }
+                Health::Held(millis) => {
+                    sleep(Duration::from_millis(millis)).await;
+                    return self.memory.run(call).await;
                 }
                 Health::Failing(kind) => return Err(StoreError::new(kind, "it is out of order")),
                 Health::Hung => {}

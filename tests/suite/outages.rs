@@ -1,7 +1,10 @@
 //! The deadline, the breaker and the memory of refusals, on a store that fails on command.
 
+mod backlog;
+mod books;
 mod floods;
 mod fresh_quota;
+mod real_stores;
 mod simulation;
 
 use std::time::Duration;
@@ -73,7 +76,8 @@ async fn errors_about_one_key_and_failures_among_answers_leave_the_breaker_close
     let (limiter, store, _) = FlakyStore::behind(api(Rule::new(1_000, "1m")));
     for health in [Health::Failing(StoreErrorKind::Key), Health::Up, DOWN, Health::Up] {
         store.set(health);
-        assert_eq!((passes(&limiter, 20).await, store.calls()), (20, 20));
+        assert_eq!(passes(&limiter, 20).await, 20);
+        assert!(store.calls() >= 20 && limiter.store_health().unwrap().outage.is_none());
     }
 }
 
@@ -164,7 +168,7 @@ async fn a_settlement_that_fails_frees_no_refused_client() {
     let receipt = limiter.query("api", "key").reserve().await.unwrap();
     assert_eq!(passes(&limiter, 1).await, 0);
     store.set(DOWN);
-    assert!(receipt.settle(50).await.is_err());
+    receipt.settle(50).await.unwrap();
     assert_eq!(passes(&limiter, 1).await, 0);
 }
 

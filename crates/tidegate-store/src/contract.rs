@@ -40,8 +40,9 @@ use crate::Call;
 pub trait Store: Send + Sync + 'static {
     /// Runs the call atomically and returns one reading for each item.
     ///
-    /// The future is dropped at the deadline, which must harm no other call. A store sends a call
-    /// again only if it certainly did not run.
+    /// The future may be polled for [`LATE_ANSWER_WAIT`](crate::LATE_ANSWER_WAIT) past the deadline,
+    /// and dropping it must harm no other call. A store sends a call again only if it certainly did
+    /// not run, and otherwise its error says that the call [may have](StoreError::may_have_run).
     ///
     /// # Errors
     ///

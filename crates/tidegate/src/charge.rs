@@ -55,7 +55,7 @@ pub(crate) enum Source {
     Remembered,
     /// In memory, because the store failed.
     Fallback,
-    /// Nowhere, because the store failed.
+    /// Nowhere, because the store failed and the rule allows all.
     Uncounted,
     /// Nowhere, because the rule is off or exempts the key.
     Exempt,
@@ -83,6 +83,11 @@ impl Charge {
     /// Lets the charge pass with no counter.
     pub(crate) fn exempt(&mut self, now: Micros) {
         (self.ask.cost, self.reading, self.source) = (0, Reading::untouched(now), Source::Exempt);
+    }
+
+    /// Forgets what an earlier attempt read.
+    pub(crate) fn unread(&mut self, now: Micros) {
+        (self.reading, self.source) = (Reading::untouched(now), Source::Unread);
     }
 
     /// Whether `op` goes to the counter. A limit of 0 refuses a charge with no look at it.

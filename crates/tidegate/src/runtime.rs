@@ -8,22 +8,13 @@ use tidegate_core::BoxFuture;
 
 /// Awaits `work`. If the caller leaves first, the work ends in the background, and what it gained
 /// goes to `undo`.
-pub(crate) async fn or_if_abandoned<T: Send + 'static, E: Send + 'static, Undone>(
-    work: impl Future<Output = Result<T, E>> + Send + 'static,
-    undo: fn(T) -> Undone,
-) -> Result<T, E>
-where
-    Undone: Future<Output = ()> + Send + 'static,
-{
+pub(crate) async fn or_if_abandoned<T: Send + 'static>(
+    work: impl Future<Output = T> + Send + 'static,
+    undo: fn(T),
+) -> T {
     let mut unfinished = Unfinished {
         work: None,
-        finish: |work: BoxFuture<'static, Result<T, E>>| {
-            spawn_for_request(async move {
-                if let Ok(gained) = work.await {
-                    undo(gained).await;
-                }
-            });
-        },
+        finish: |work: BoxFuture<'static, T>| spawn_for_request(async move { undo(work.await) }),
     };
     let ended = unfinished.work.insert(Box::pin(work)).await;
     unfinished.work = None;

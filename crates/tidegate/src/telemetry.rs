@@ -85,6 +85,42 @@ pub(crate) fn count_proxy_refusal(rule: &str) {
     metrics::counter!("tidegate_proxy_refusals_total", "rule" => rule.to_owned()).increment(1);
 }
 
+/// Moves the gauge, which is the sum of all limiters' backlogs.
+#[cfg_attr(not(feature = "metrics"), expect(unused_variables))]
+pub(crate) fn backlog_grew(counters: f64) {
+    #[cfg(feature = "metrics")]
+    if counters != 0.0 {
+        metrics::gauge!("tidegate_backlog_counters").increment(counters);
+    }
+}
+
+pub(crate) fn backlog_gave_up(counters: usize, is_news: bool) {
+    if is_news {
+        tracing::error!(
+            target: "tidegate",
+            counters,
+            "the backlog is full and gave up the counters with least in them; this is logged once a minute",
+        );
+    }
+    count_given_up(counters);
+}
+
+pub(crate) fn backlog_dropped(counters: usize) {
+    tracing::warn!(target: "tidegate", counters, "a limiter was dropped with a backlog; see `flush`");
+    count_given_up(counters);
+}
+
+#[cfg_attr(not(feature = "metrics"), expect(unused_variables))]
+fn count_given_up(counters: usize) {
+    #[cfg(feature = "metrics")]
+    metrics::counter!("tidegate_backlog_given_up_total").increment(counters as u64);
+}
+
+pub(crate) fn count_unanswered() {
+    #[cfg(feature = "metrics")]
+    metrics::counter!("tidegate_store_unanswered_total").increment(1);
+}
+
 /// The instruments of a remote store.
 #[derive(Default)]
 pub(crate) struct StoreTelemetry {
@@ -105,6 +141,7 @@ impl StoreTelemetry {
         if let Some(started) = started {
             let register = || {
                 metrics::gauge!("tidegate_breaker_open").increment(0);
+                metrics::gauge!("tidegate_backlog_counters").increment(0);
                 metrics::histogram!("tidegate_store_seconds")
             };
             self.latency.get_or_init(register).record(started.elapsed());

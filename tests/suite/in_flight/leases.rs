@@ -6,22 +6,20 @@ use std::{
     time::{Duration, Instant},
 };
 
+use axum::{Router, http::StatusCode, routing::get};
 use futures_util::future::join_all;
-use tidegate::{ErrorKind, Limiter, OnStoreError, RedisStore, Rule};
+use http_body_util::BodyExt;
+use tidegate::{
+    Clock, ErrorKind, Limiter, ManualClock, OnStoreError, Permit, RateLimitLayer, RedisStore, Rule,
+};
 use tidegate_tests::{Process, Redis, RedisCluster, RestFront, TOKEN, free_port};
 use tokio::time::sleep;
 
-use super::{hold, hold_all, open, streaming};
+use super::{hold, hold_all, open, streaming, two_chunks};
 use crate::{
     flaky_store::{DOWN, FlakyStore, Health},
     support::{PATIENT, PausedClock, Site, api, http_client, request, send},
 };
-
-/// Another process on the same store.
-fn beside(store: &Arc<FlakyStore>, clock: PausedClock, rule: Rule) -> Limiter {
-    let rules = api(rule.on_store_error(OnStoreError::Deny)).build().unwrap();
-    Limiter::builder(rules).store(store.clone()).clock(clock).build()
-}
 
 async fn free(limiter: &Limiter) -> u32 {
     limiter.peek("api", "key").await.unwrap().remaining()
@@ -30,7 +28,7 @@ async fn free(limiter: &Limiter) -> u32 {
 #[tokio::test(start_paused = true)]
 async fn a_stream_that_lasts_ten_leases_keeps_its_permit() {
     let (limiter, store, clock) = FlakyStore::behind(api(Rule::in_flight(1)));
-    let other = streaming(&beside(&store, clock, Rule::in_flight(1)));
+    let other = streaming(&store.beside(clock, Rule::in_flight(1)));
     let stream = open(&streaming(&limiter), request("/")).await;
     for _ in 0..305 {
         sleep(Duration::from_secs(1)).await;
@@ -45,7 +43,7 @@ async fn a_stream_that_lasts_ten_leases_keeps_its_permit() {
 #[tokio::test(start_paused = true)]
 async fn in_an_outage_local_counts_what_this_process_holds() {
     let (limiter, store, clock) = FlakyStore::behind(api(Rule::in_flight(3)));
-    let other = beside(&store, clock, Rule::in_flight(3));
+    let other = store.beside(clock, Rule::in_flight(3));
     let mut permits = vec![hold(&limiter).await.unwrap(), hold(&limiter).await.unwrap()];
     store.set(DOWN);
     permits.extend(hold_all(&limiter).await);
@@ -88,6 +86,95 @@ async fn a_permit_that_is_dropped_during_its_renewal_is_released() {
     assert_eq!(store.calls(), 2, "the renewal has been sent");
     drop(permit);
     assert!(hold(&limiter).await.is_some());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_late_answer_gives_a_lease_its_stamp_or_is_released() {
+    let (limiter, store, clock) = FlakyStore::behind(api(Rule::in_flight(3)));
+    let other = store.beside(clock, Rule::in_flight(3));
+    store.set(Health::Held(400));
+    let mut permits = join_all([(); 2].map(|()| hold(&limiter))).await;
+    store.set(Health::Up);
+    drop(permits.pop());
+    for _ in 0..40 {
+        sleep(Duration::from_millis(200)).await;
+        assert_eq!(free(&other).await, 2);
+    }
+    drop(permits);
+    limiter.flush().await.unwrap();
+    assert_eq!(free(&other).await, 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_release_that_meets_an_outage_is_made_afterwards() {
+    let (limiter, store, clock) = FlakyStore::behind(api(Rule::in_flight(5)));
+    let permits = hold_all(&limiter).await;
+    store.set(DOWN);
+    join_all(permits.into_iter().map(Permit::release)).await;
+    sleep(Duration::from_secs(2)).await;
+    store.set(Health::Up);
+    sleep(Duration::from_millis(600)).await;
+    assert_eq!(free(&store.beside(clock, Rule::in_flight(5))).await, 5);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_renewal_that_ran_unheard_never_ends_another_holders_lease() {
+    for late_by in [400, 5_000, 60_000] {
+        let (limiter, store, clock) = FlakyStore::behind(api(Rule::in_flight(9)));
+        let other = store.beside(clock, Rule::in_flight(9));
+        // Taken at one moment, so the two have one stamp.
+        let (own, _others) = (hold(&limiter).await, never_renewed(&store, clock).await);
+        sleep(Duration::from_millis(9_990)).await;
+        store.set(Health::Slow(late_by));
+        sleep(Duration::from_millis(20)).await;
+        store.set(Health::Up);
+        sleep(Duration::from_secs(12)).await;
+        drop(own);
+        limiter.flush().await.unwrap();
+        // With no answer at all, the unheard lease is left to run out.
+        let unanswered = limiter.store_health().unwrap().unanswered as u32;
+        assert_eq!(
+            (free(&other).await, unanswered),
+            if late_by < 10_000 { (8, 0) } else { (7, 1) }
+        );
+    }
+}
+
+/// A permit of a process whose clock stands still, so that it is never renewed.
+async fn never_renewed(store: &Arc<FlakyStore>, clock: PausedClock) -> Option<Permit> {
+    let builder = Limiter::builder(api(Rule::in_flight(9)).build().unwrap());
+    hold(&builder.store(store.clone()).clock(ManualClock::new(clock.now())).build()).await
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_response_ends_only_once_its_permit_is_released() {
+    let (limiter, store, clock) = FlakyStore::behind(api(Rule::in_flight(1)));
+    let other = store.beside(clock, Rule::in_flight(1));
+    let app = Router::new()
+        .route("/whole", get("ok"))
+        .route("/empty", get(()))
+        .route("/none", get(StatusCode::NO_CONTENT))
+        .fallback(two_chunks)
+        .layer(RateLimitLayer::new(limiter));
+    let head = request("/whole").method("HEAD");
+    for request in ["/whole", "/empty", "/none", "/stream"].map(request).into_iter().chain([head]) {
+        store.set(Health::Held(50));
+        let (path, response) = (request.uri_ref().cloned(), open(&app, request).await);
+        // As a server does, which stops at the length that it has announced.
+        let mut left = response
+            .headers()
+            .get("content-length")
+            .map(|it| it.to_str().unwrap().parse().unwrap());
+        left = left.or((response.status() == 204).then_some(0));
+        let mut body = response.into_body();
+        while left != Some(0)
+            && let Some(frame) = body.frame().await
+        {
+            left = left.map(|left: usize| left - frame.unwrap().into_data().unwrap().len());
+        }
+        store.set(Health::Up);
+        assert_eq!(free(&other).await, 1, "{path:?}");
+    }
 }
 
 #[tokio::test]

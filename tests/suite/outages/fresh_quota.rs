@@ -66,9 +66,9 @@ async fn each_outage_starts_from_what_other_processes_have_used_since() {
         assert_eq!(passes(&limiter, 2).await, 2);
         store.set(Health::Up);
         assert_eq!(passes(&elsewhere, 22).await, 22);
-        assert_eq!(limiter.peek("api", "key").await.unwrap().remaining(), 8);
+        assert_eq!(limiter.peek("api", "key").await.unwrap().remaining(), 6);
         store.set(DOWN);
-        assert_eq!(passes(&limiter, 30).await, 8, "{algorithm}");
+        assert_eq!(passes(&limiter, 30).await, 6, "{algorithm}");
     }
 }
 

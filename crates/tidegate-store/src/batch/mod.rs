@@ -287,16 +287,3 @@ pub async fn in_time<T>(
 ) -> Result<T, StoreError> {
     within(limit, work).await.unwrap_or_else(|| Err(no_answer(limit)))
 }
-
-/// [`in_time`] for an exchange with the server. It outlasts the callers' `deadline`, so that they
-/// give up first and a short pause costs no connection.
-///
-/// # Errors
-///
-/// As for [`in_time`].
-pub async fn outlasting<T>(
-    deadline: Duration,
-    exchange: impl Future<Output = Result<T, StoreError>>,
-) -> Result<T, StoreError> {
-    in_time(deadline.saturating_mul(2), exchange).await
-}

@@ -8,7 +8,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use futures_util::FutureExt;
+use futures_util::{FutureExt, future::join};
 use http_body::{Body, Frame, SizeHint};
 use tidegate_core::BoxFuture;
 
@@ -31,8 +31,9 @@ pub(super) struct Extra {
     permit: Permit,
     late_refund: Option<LateRefund>,
     refusal: Option<Bytes>,
-    /// Makes the late refund, and then gives the frame that earned it. The mutex keeps the body `Sync`.
-    ending: Option<Mutex<BoxFuture<'static, Frame<Bytes>>>>,
+    /// Makes the late refund and the release, and then gives the frame that waited for them. The mutex
+    /// keeps the body `Sync`.
+    ending: Option<Mutex<BoxFuture<'static, Option<Frame<Bytes>>>>>,
 }
 
 impl Extra {
@@ -79,18 +80,20 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
             let frame = ready!(inner.as_mut().poll_frame(context)?);
             // Before the client has the last frame, so that its next request finds the permit.
             // The inner body goes first, with whatever the permit stood for.
+            let mut permit = Permit::default();
             if frame.is_none() || inner.is_end_stream() {
                 this.inner.set(None);
-                extra.permit = Permit::default();
+                permit = std::mem::take(&mut extra.permit);
             }
-            let Some(frame) = frame else { return Poll::Ready(None) };
-            let has_succeeded =
-                extra.late_refund.as_mut().and_then(|late| late.ending.read(&frame));
+            let has_succeeded = extra.late_refund.as_mut().zip(frame.as_ref());
+            let has_succeeded = has_succeeded.and_then(|(late, frame)| late.ending.read(frame));
             let late = extra.late_refund.take_if(|_| has_succeeded.is_some());
-            let Some(late) = late.filter(|_| has_succeeded == Some(true)) else {
-                return Poll::Ready(Some(Ok(frame)));
-            };
-            extra.ending = Some(Mutex::new(Box::pin(refund(late.receipts).map(|_| frame))));
+            let receipts = late.filter(|_| has_succeeded == Some(true)).map(|late| late.receipts);
+            if receipts.is_none() && !permit.is_leased() {
+                return Poll::Ready(frame.map(Ok));
+            }
+            let ending = join(refund(receipts.unwrap_or_default()), permit.release());
+            extra.ending = Some(Mutex::new(Box::pin(ending.map(|_| frame))));
         }
         let Some(ending) = &mut extra.ending else {
             return Poll::Ready(extra.refusal.take().map(|refusal| Ok(Frame::data(refusal))));
@@ -98,12 +101,13 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
         let frame =
             ready!(ending.get_mut().unwrap_or_else(PoisonError::into_inner).poll_unpin(context));
         extra.ending = None;
-        Poll::Ready(Some(Ok(frame)))
+        Poll::Ready(frame.map(Ok))
     }
 
     fn is_end_stream(&self) -> bool {
-        let has_frame = |extra: &Extra| extra.refusal.is_some() || extra.ending.is_some();
-        !self.extra.as_deref().is_some_and(has_frame)
+        let goes_on =
+            |it: &Extra| it.refusal.is_some() || it.ending.is_some() || it.permit.is_leased();
+        !self.extra.as_deref().is_some_and(goes_on)
             && self.inner.as_ref().is_none_or(Body::is_end_stream)
     }
 
@@ -114,7 +118,15 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
                 SizeHint::with_exact(refusal.len() as u64)
             }
             Some(Extra { ending: Some(_), .. }) => SizeHint::default(),
-            _ => self.inner.as_ref().map_or(SizeHint::with_exact(0), Body::size_hint),
+            extra => match self.inner.as_ref().map_or(SizeHint::with_exact(0), Body::size_hint) {
+                // A server never polls a body that it knows to be empty.
+                size if size.upper() == Some(0)
+                    && extra.is_some_and(|it| it.permit.is_leased()) =>
+                {
+                    SizeHint::default()
+                }
+                size => size,
+            },
         }
     }
 }

@@ -1,7 +1,7 @@
 //! What is left to do once the inner service has answered: refunds, and the headers.
 
 use futures_util::future::join_all;
-use http::{HeaderMap, StatusCode, response};
+use http::{HeaderMap, StatusCode, header::CONTENT_LENGTH, response};
 
 use super::{
     body::Extra,
@@ -26,7 +26,7 @@ pub(super) struct LateRefund {
 
 impl Visit {
     /// Writes the headers, and hands over the permits. It does neither if the response may have
-    /// earned a refund. `shown` is the decision that an inner layer or the handler put in the response.
+    /// earned a refund, or if a shared store has its permits. `shown` is the decision that an inner layer or the handler put in the response.
     pub(super) fn finish_now(
         &mut self,
         status: StatusCode,
@@ -41,6 +41,8 @@ impl Visit {
         };
         let Entry { admission, is_undone, .. } = &entries[layer];
         if *is_undone
+            || (admission.snapshot.backend.remote.is_some()
+                && own(entries, layer).any(|at| entries[at].permit.is_leased()))
             || (admission.snapshot.set.has_refunds
                 && own(entries, layer).any(|at| entries[at].has_refunds()))
         {
@@ -53,7 +55,8 @@ impl Visit {
     }
 
     /// [`Visit::finish_now`], after the refunds that `response` has earned. The response waits for
-    /// them, so that the client's next request finds its quota back.
+    /// them, so that the client's next request finds its quota back. One with no body waits for the
+    /// release of its permits too.
     pub(super) async fn finish(
         self,
         mut response: response::Parts,
@@ -62,15 +65,21 @@ impl Visit {
         let (earned, late) = earned_refunds(&mut entries.lock(), *layer, &response);
         let (places, receipts): (Vec<_>, Vec<_>) = earned.into_iter().unzip();
         let refunded = refund(receipts).await;
-        let mut entries = entries.lock();
-        places.into_iter().zip(&refunded).for_each(|(at, receipt)| entries[at].update(receipt));
-        let permit = close(
-            &mut entries,
-            *layer,
-            response.status,
-            response.extensions.get(),
-            &mut response.headers,
-        );
+        let (mut permit, is_head) = {
+            let mut entries = entries.lock();
+            places.into_iter().zip(&refunded).for_each(|(at, receipt)| entries[at].update(receipt));
+            let (status, shown) = (response.status, response.extensions.get());
+            (
+                close(&mut entries, *layer, status, shown, &mut response.headers),
+                entries[*layer].is_head,
+            )
+        };
+        let has_no_body = is_head
+            || matches!(response.status.as_u16(), 100..200 | 204 | 304)
+            || response.headers.get(CONTENT_LENGTH).is_some_and(|length| length == "0");
+        if has_no_body && permit.is_leased() {
+            std::mem::take(&mut permit).release().await;
+        }
         (response, Extra::of(permit, late))
     }
 }
@@ -114,7 +123,7 @@ fn earned_refunds(
     )
 }
 
-/// Makes the refunds together. One that fails has been logged.
+/// Makes the refunds together.
 pub(super) async fn refund(mut receipts: Vec<Receipt>) -> Vec<Receipt> {
     join_all(receipts.iter_mut().map(|receipt| receipt.correct(0))).await;
     receipts

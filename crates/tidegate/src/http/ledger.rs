@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use http::request::Parts;
+use http::{Method, request::Parts};
 use smallvec::SmallVec;
 use tidegate_memory::Lock;
 
@@ -42,6 +42,7 @@ pub(super) struct Entry {
     /// The layer's key closure, or else that of an enclosing layer on the same limiter.
     pub(super) key_fn: Option<KeyFn>,
     pub(super) kind: Kind,
+    pub(super) is_head: bool,
     /// The enclosing layer. A request that is retried or split passes an inner layer several times.
     pub(super) parent: Option<usize>,
     /// Held here until the response's body takes it over.
@@ -72,6 +73,7 @@ impl Entry {
         outer: Option<&Ledger>,
         request: &mut Parts,
     ) {
+        self.is_head = request.method == Method::HEAD;
         self.key_fn.clone_from(&layer.key);
         let has_client = outer.is_some_and(|outer| self.inherit(layer, outer));
         let Snapshot { set, backend, .. } = &*self.admission.snapshot;
@@ -94,6 +96,7 @@ impl Entry {
             client: None,
             key_fn: None,
             kind,
+            is_head: false,
             parent: None,
             permit,
             is_undone: false,
@@ -151,7 +154,7 @@ impl Entry {
 
     /// Replaces charges with what `receipt` says of them after its refund.
     pub(super) fn update(&mut self, receipt: &Receipt) {
-        let refunded = &receipt.0.demands;
+        let refunded = &receipt.admission.demands;
         let is_same =
             |it: &Demand| it.charge.rule == refunded[0].charge.rule && it.key == refunded[0].key;
         let own = self.admission.demands.iter_mut().filter(|it| is_same(it));

@@ -2,7 +2,6 @@
 
 use std::{net::IpAddr, sync::Arc};
 
-use futures_util::future::join_all;
 use http::request::Parts;
 use tidegate_core::{ConfigError, Op, ToKey};
 
@@ -117,18 +116,7 @@ impl Admission {
         let deciding = async move {
             let Snapshot { rules, backend, .. } = &*own.snapshot;
             let remote = backend.remote.as_ref().expect("the counters are not local");
-            let releases = Vec::from_iter(
-                own.demands
-                    .iter()
-                    .filter(|it| it.charge.takes_permits())
-                    .flat_map(|it| backend.releases.of(rules[it.charge.rule].counter_id(it))),
-            );
             remote.run(op, rules, &mut own.demands).await?;
-            // A permit that this process has dropped is free, even if its release is still on its way.
-            if op == Op::Charge && !releases.is_empty() && !own.admits() {
-                join_all(releases.iter().map(|release| release.done())).await;
-                remote.run(op, rules, &mut own.demands).await?;
-            }
             Ok(own)
         };
         let decided = match op {
@@ -139,11 +127,11 @@ impl Admission {
         Ok(())
     }
 
-    /// Undoes the charge of a request whose caller has left. A failure has been logged.
-    async fn give_back(self) {
-        if self.admits() {
-            drop(Permit::granted(&self.snapshot, &self.demands));
-            join_all(self.receipts().map(Receipt::refund)).await;
+    /// Undoes the charge of a request whose caller has left.
+    fn give_back(decided: Result<Self, Failure>) {
+        if let Some(own) = decided.ok().filter(Self::admits) {
+            drop(Permit::granted(&own.snapshot, &own.demands));
+            own.receipts().for_each(|mut receipt| receipt.settle_on_drop(0));
         }
     }
 

@@ -59,13 +59,12 @@ impl LimiterBuilder {
         let Self { rules, on_refusal, store, deadline, time } = self;
         let (memory, remote) = match store.as_memory() {
             Some(memory) => (memory.clone(), None),
-            None => (MemoryStore::new(), Some(Remote::new(store, deadline, time.clone()))),
+            None => (MemoryStore::new(), Some(Remote::new(store, deadline, time.clone()).into())),
         };
         let backend = Backend {
             time,
             last_plans: Default::default(),
             waiters: Default::default(),
-            releases: Default::default(),
             diagnosis: Default::default(),
             memory,
             remote,

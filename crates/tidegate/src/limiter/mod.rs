@@ -10,7 +10,6 @@ mod error;
 mod hook;
 mod inspect;
 mod last_plans;
-mod lease;
 mod live;
 mod permit;
 mod query;
@@ -184,6 +183,19 @@ impl Limiter {
     /// As for [`Query::wait`].
     pub async fn wait_n(&self, rule: &str, key: impl ToKey, cost: u32) -> Result<Admitted, Error> {
         self.query(rule, key).cost(cost).wait().await
+    }
+
+    /// Waits until a shared store has heard all that it missed: what the fallback admitted, and
+    /// settlements, refunds and releases. Call it before the process ends.
+    ///
+    /// # Errors
+    ///
+    /// The store's deadline has passed. The backlog stays, so it can be called again.
+    pub async fn flush(&self) -> Result<(), Error> {
+        match &self.snapshot().backend.remote {
+            Some(remote) => Ok(remote.flush().await?),
+            None => Ok(()),
+        }
     }
 
     /// Forgets the key and lifts its penalty, and says whether there was anything.

@@ -2,11 +2,16 @@
 
 use std::{fmt, slice, sync::Arc};
 
+use futures_util::future::join_all;
 use smallvec::SmallVec;
 use tidegate_core::{Micros, Op};
 
-use super::{lease::Lease, snapshot::Snapshot};
-use crate::{active_rule::run_in_memory, charge::Demand, charge::Source};
+use super::snapshot::Snapshot;
+use crate::{
+    active_rule::run_in_memory,
+    charge::{Demand, Source},
+    remote::{Done, Lease},
+};
 
 /// A place among a rule's requests in flight. It is freed when the last clone is dropped.
 ///
@@ -67,8 +72,10 @@ impl Permit {
                     taken_at,
                 });
             }
-            if demand.charge.source != Source::Memory {
-                held.leases.push(Lease::start(snapshot, demand, id));
+            if let Some(remote) = &snapshot.backend.remote {
+                let backend = snapshot.backend.clone();
+                let released = move || backend.waiters.nudge(id);
+                held.leases.push(Lease::start(remote, &snapshot.rules, demand, released));
             }
         }
         Self(SmallVec::from_buf([Arc::new(held)]))
@@ -84,21 +91,23 @@ impl Permit {
         self.0.iter().any(|held| Arc::strong_count(held) == 1)
     }
 
+    /// Whether a shared store has to be told of its end.
+    #[inline]
+    pub(crate) fn is_leased(&self) -> bool {
+        self.0.iter().any(|held| !held.leases.is_empty())
+    }
+
     /// Holds `other` too.
     pub(crate) fn add(&mut self, other: Self) {
         self.0.extend(other.0);
     }
 
-    /// Drops the permit and, if that frees it, waits until a shared store has been told. A process
-    /// that is about to end should call this. If the store fails, the lease runs out by itself.
+    /// Drops the permit and, if that frees it, waits until a shared store has been told. If the store
+    /// fails, the release stays in the backlog; see [`Limiter::flush`](crate::Limiter::flush).
     pub async fn release(self) {
         let freed = self.0.into_iter().filter_map(Arc::into_inner);
-        let releases = Vec::from_iter(
-            freed.flat_map(|held| Vec::from_iter(held.leases.iter().map(Lease::release))),
-        );
-        for release in releases {
-            release.done().await;
-        }
+        let leases = freed.flat_map(|mut held| std::mem::take(&mut held.leases));
+        join_all(leases.map(Lease::end).map(Done::wait)).await;
     }
 }
 
@@ -114,9 +123,7 @@ fn count_in_memory_too(snapshot: &Snapshot, demand: &Demand) -> Option<Micros> {
 impl Drop for Held {
     fn drop(&mut self) {
         let Snapshot { rules, backend, .. } = &*self.snapshot;
-        while let Some(lease) = self.leases.pop() {
-            lease.end(&backend.releases);
-        }
+        self.leases.drain(..).for_each(|lease| _ = lease.end());
         for &Counted { rule, id, permits, taken_at } in &self.counted {
             rules[rule].table.release_permits(id, permits, taken_at);
             backend.waiters.nudge(id);

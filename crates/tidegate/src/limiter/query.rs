@@ -111,7 +111,7 @@ impl<'a> Query<'a> {
     pub async fn reserve(self) -> Result<Receipt, Error> {
         let mut admission = self.admission()?;
         admission.refuse_permits()?;
-        admission.admit(Asker::default()).await.map(|_| Receipt(admission))
+        admission.admit(Asker::default()).await.map(|_| Receipt::of(admission))
     }
 
     /// Takes a permit of a rule on requests in flight, after a wait if the rule has a queue. Any

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tidegate_memory::{MemoryStore, TimeSource, Waiters};
 
-use super::{error::Error, hook::Hook, last_plans::LastPlans, lease::Releases};
+use super::{error::Error, hook::Hook, last_plans::LastPlans};
 use crate::{
     active_rule::ActiveRule,
     charge::{Charge, Demand, Source},
@@ -18,12 +18,11 @@ use crate::{
 pub(crate) struct Backend {
     pub(crate) time: TimeSource,
     pub(crate) waiters: Waiters,
-    pub(crate) releases: Releases,
     pub(crate) last_plans: LastPlans,
     pub(crate) diagnosis: Diagnosis,
     pub(crate) memory: MemoryStore,
     /// With none, the counters are those in `memory`.
-    pub(crate) remote: Option<Remote>,
+    pub(crate) remote: Option<Arc<Remote>>,
 }
 
 /// Aligned, so that the reference count of each `Arc<Snapshot>` has a cache line to itself.

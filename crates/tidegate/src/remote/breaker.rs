@@ -3,18 +3,18 @@
 use std::{
     sync::{
         Arc, Mutex, Weak,
-        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
 
-use tidegate_core::{Op, Readings, StoreError, StoreErrorKind, micros};
+use tidegate_core::{BoxFuture, Micros, Op, Readings, StoreError, StoreErrorKind, micros};
 use tidegate_memory::{LogThrottle, TimeSource};
-use tidegate_store::{Call, Item, Store, lock, no_answer};
+use tidegate_store::{Call, Item, LATE_ANSWER_WAIT, Store, lock, no_answer};
 
 use crate::{
     runtime::{self, Instant},
-    telemetry::StoreTelemetry,
+    telemetry::{self, StoreTelemetry},
 };
 
 /// The breaker opens after this many failures in a row, once the store has also answered nothing
@@ -24,9 +24,36 @@ const PROBE_PAUSE: Duration = Duration::from_millis(250);
 /// Where nothing runs in the background, one request in this time waits as the probe.
 const TRIAL_PAUSE: Duration = Duration::from_secs(1);
 
+type Answer = Result<Readings, StoreError>;
+
+/// A call that failed or missed its deadline.
+pub(super) struct Missed {
+    pub(super) error: StoreError,
+    /// The answer that may yet come.
+    pub(super) late: Option<BoxFuture<'static, Answer>>,
+}
+
+/// What became of a [`Missed`] call.
+pub(super) enum Heard {
+    Ran(Readings),
+    NotRun,
+    /// It is assumed to have run.
+    Nothing,
+}
+
+impl From<StoreError> for Missed {
+    fn from(error: StoreError) -> Self {
+        Self { error, late: None }
+    }
+}
+
 pub(super) struct GuardedStore {
-    deadline: Duration,
+    pub(super) deadline: Duration,
     store: Arc<dyn Store>,
+    pub(super) is_sharded: bool,
+    /// How far the store's clock is ahead of `time`, as far as its answers show.
+    lead: AtomicI64,
+    pub(super) unanswered: AtomicU64,
     /// The probe reads time as real calls do, since some servers deny scripts their clock.
     pub(super) time: TimeSource,
     is_open: AtomicBool,
@@ -50,6 +77,9 @@ impl GuardedStore {
     pub(super) fn new(store: Arc<dyn Store>, deadline: Duration, time: TimeSource) -> Self {
         Self {
             deadline,
+            is_sharded: store.is_sharded(),
+            lead: AtomicI64::new(0),
+            unanswered: AtomicU64::new(0),
             store,
             time,
             is_open: AtomicBool::new(false),
@@ -62,22 +92,61 @@ impl GuardedStore {
         }
     }
 
-    /// Runs `op` on `items`, unless the breaker is open.
+    /// Runs `op` on `items`, as of `at` if that is given, and waits `wait` for the answer. The caller
+    /// has [asked the breaker](GuardedStore::ask_breaker).
     pub(super) async fn run(
         self: &Arc<Self>,
         op: Op,
         items: impl IntoIterator<Item = Item>,
-    ) -> Result<Readings, StoreError> {
-        if self.is_open.load(Relaxed) {
-            self.ask_breaker().inspect_err(|error| self.warn(error))?;
-        }
-        let call = Call::new(op, items, self.time.supplied_now(), self.deadline);
-        self.attempt(&call).await.inspect_err(|error| {
-            self.warn(error);
-            if !matches!(error.kind(), StoreErrorKind::Key | StoreErrorKind::Overloaded) {
-                self.failed(error);
+        at: Option<Micros>,
+        wait: Duration,
+    ) -> Result<Readings, Missed> {
+        let now = at.map(|at| self.time_there(at)).or_else(|| self.time.supplied_now());
+        let (call, asked_at) = (Call::new(op, items, now, self.deadline), self.time.now());
+        let answer = self.attempt(call, wait).await;
+        match &answer {
+            Ok(readings) if at.is_none() => self.compare_clocks(asked_at, readings[0].now),
+            Ok(_) => {}
+            Err(Missed { error, .. }) => {
+                self.warn(error);
+                if !matches!(error.kind(), StoreErrorKind::Key | StoreErrorKind::Overloaded) {
+                    self.failed(error);
+                }
             }
-        })
+        }
+        answer
+    }
+
+    /// Waits for a late answer.
+    pub(super) async fn listen(&self, late: BoxFuture<'static, Answer>) -> Heard {
+        self.heard(runtime::within(LATE_ANSWER_WAIT, late).await)
+    }
+
+    pub(super) fn heard(&self, answer: Option<Answer>) -> Heard {
+        match answer {
+            Some(Ok(readings)) => Heard::Ran(readings),
+            Some(Err(error)) if !error.may_have_run() => Heard::NotRun,
+            _ => {
+                self.unanswered.fetch_add(1, Relaxed);
+                telemetry::count_unanswered();
+                Heard::Nothing
+            }
+        }
+    }
+
+    /// The store read `its_time` after `asked_at`. If that was before now, the two clocks agree.
+    fn compare_clocks(&self, asked_at: Micros, its_time: Micros) {
+        let ours = its_time.min(self.time.now()).max(asked_at);
+        self.lead.store(its_time.wrapping_sub(ours).cast_signed(), Relaxed);
+    }
+
+    pub(super) fn lead(&self) -> i64 {
+        self.lead.load(Relaxed)
+    }
+
+    /// What the store's clock showed at `time` on the limiter's.
+    pub(super) fn time_there(&self, time: Micros) -> Micros {
+        time.saturating_add_signed(self.lead())
     }
 
     /// While the breaker is open, why.
@@ -96,15 +165,18 @@ impl GuardedStore {
         }
     }
 
-    async fn attempt(&self, call: &Call) -> Result<Readings, StoreError> {
-        let started = self.telemetry.start();
-        let answer = match runtime::within(self.deadline, self.store.run(call)).await {
-            Some(Ok(readings)) if readings.len() != call.items.len() => {
-                let message = "it did not give one reading for each item";
-                Err(StoreError::new(StoreErrorKind::Unavailable, message))
-            }
-            Some(answer) => answer,
-            None => Err(no_answer(self.deadline)),
+    async fn attempt(&self, call: Call, wait: Duration) -> Result<Readings, Missed> {
+        let (started, store) = (self.telemetry.start(), self.store.clone());
+        let mut answer: BoxFuture<'static, Answer> = Box::pin(async move {
+            let readings = store.run(&call).await?;
+            let message = "it did not give one reading for each item";
+            let is_whole = readings.len() == call.items.len();
+            let error = || StoreError::new(StoreErrorKind::Unavailable, message).unanswered();
+            is_whole.then_some(readings).ok_or_else(error)
+        });
+        let answer = match runtime::within(wait, &mut answer).await {
+            Some(answer) => answer.map_err(Missed::from),
+            None => Err(Missed { error: no_answer(self.deadline), late: Some(answer) }),
         };
         self.telemetry.called(started, answer.is_err());
         if answer.is_ok() {
@@ -143,7 +215,7 @@ impl GuardedStore {
         if outage.is_some() {
             return;
         }
-        let cause = StoreError::new(error.kind(), format!("the breaker is open after: {error}"));
+        let cause = open_after(error);
         *outage = Some(Outage { cause, last_trial: Instant::now(), prober: self.start_probing() });
         self.is_open.store(true, Relaxed);
         self.telemetry.breaker_moved(true);
@@ -155,7 +227,15 @@ impl GuardedStore {
     }
 
     /// Fails while the breaker is open, unless this call is to be the probe.
-    fn ask_breaker(self: &Arc<Self>) -> Result<(), StoreError> {
+    #[inline]
+    pub(super) fn ask_breaker(self: &Arc<Self>) -> Result<(), StoreError> {
+        match self.is_open.load(Relaxed) {
+            true => self.ask_open_breaker().inspect_err(|error| self.warn(error)),
+            false => Ok(()),
+        }
+    }
+
+    fn ask_open_breaker(self: &Arc<Self>) -> Result<(), StoreError> {
         let mut outage = lock(&self.outage);
         let Some(outage) = &mut *outage else { return Ok(()) };
         if runtime::CAN_SPAWN {
@@ -188,8 +268,26 @@ impl GuardedStore {
     }
 
     /// The key varies, so that one dead shard cannot hold the breaker open.
-    async fn probe(&self) {
-        let _ =
-            self.attempt(&Call::probe(self.age(), self.time.supplied_now(), self.deadline)).await;
+    pub(super) async fn probe(&self) {
+        let call = Call::probe(self.age(), self.time.supplied_now(), self.deadline);
+        let asked_at = self.time.now();
+        match self.attempt(call, self.deadline).await {
+            Ok(readings) => self.compare_clocks(asked_at, readings[0].now),
+            // The log and the store's health give the present cause, not the first.
+            Err(Missed { error, .. }) => {
+                let cause = open_after(&error);
+                let mut outage = lock(&self.outage);
+                let Some(outage) = outage.as_mut() else { return };
+                if std::mem::replace(&mut outage.cause, cause).kind() != error.kind() {
+                    let error = error.to_string();
+                    tracing::warn!(target: "tidegate", error, "the store fails for another reason now");
+                }
+            }
+        }
     }
+}
+
+/// The error of each call that the breaker stops.
+fn open_after(error: &StoreError) -> StoreError {
+    StoreError::new(error.kind(), format!("the breaker is open after: {error}")).unsent()
 }

@@ -8,14 +8,11 @@ use std::sync::{
 
 use foldhash::HashMap;
 use smallvec::SmallVec;
-use tidegate_core::{Micros, Op, Record};
+use tidegate_core::{Ask, Micros, Op, Reading, Record};
 use tidegate_store::lock;
 
 use super::last_read::{Forecast, LastRead};
-use crate::{
-    charge::Source,
-    charge::{Charge, Demand},
-};
+use crate::charge::{Demand, Source};
 
 const SHARDS: usize = 32;
 /// About 100,000 counters in all.
@@ -48,13 +45,11 @@ struct Shard {
 
 struct Known {
     last: LastRead,
-    /// At most how much more the fallback's counter has in use than the store's.
-    fallback_lead: u32,
     /// When a call that memory could have answered was last sent to the store instead.
     refreshed_at: Micros,
 }
 
-/// The recent past of a counter that is being refused, was corrected, or is in the fallback.
+/// The recent past of a counter that is being refused or was corrected.
 #[derive(Default)]
 struct Watch {
     last_event_at: Micros,
@@ -70,8 +65,8 @@ struct Watch {
 /// A call that is on its way to the store.
 pub(super) struct Flight<'a> {
     cache: &'a ReadingCache,
-    pub(super) ids: &'a [u64],
-    pub(super) asked_at: Micros,
+    ids: &'a [u64],
+    asked_at: Micros,
     corrections: u64,
     /// The counters to whose pending cost this call has added, and how much.
     pending: SmallVec<[(u64, u32); 1]>,
@@ -115,48 +110,18 @@ impl ReadingCache {
         Flight { cache: self, ids, asked_at: now, corrections, pending: SmallVec::new() }
     }
 
-    /// Gives `seed` the counter's last reading as a record. `seed` says whether it took that.
-    pub(super) fn seed_from(&self, id: u64, seed: impl FnOnce(Record) -> bool) {
-        if let Some(known) = self.shard(id).known.get_mut(&id)
-            && seed(known.last.to_record())
-        {
-            known.fallback_lead = 0;
-        }
-    }
-
-    /// Notes that the fallback has admitted something of which the store may never hear.
-    pub(super) fn note_fallback_admission(&self, id: u64) {
-        self.shard(id).known.entry(id).and_modify(|known| known.fallback_lead = u32::MAX);
-    }
-
-    /// At most how much more the fallback's counter has in use than the store's.
-    pub(super) fn fallback_lead(&self, id: u64) -> u32 {
-        self.shard(id).known.get(&id).map_or(u32::MAX, |known| known.fallback_lead)
-    }
-
-    /// Lowers [`ReadingCache::fallback_lead`] to `lead` if it is above that, and returns it.
-    pub(super) fn lower_fallback_lead(&self, id: u64, lead: u32) -> u32 {
-        let known = &mut self.shard(id).known;
-        let Some(known) = known.get_mut(&id) else { return lead };
-        known.fallback_lead = known.fallback_lead.min(lead);
-        known.fallback_lead
+    /// The counter's last reading as a record, which is empty if there is none.
+    pub(super) fn last_record(&self, id: u64) -> Record {
+        self.shard(id).known.get(&id).map(|known| known.last.to_record()).unwrap_or_default()
     }
 }
 
 impl Flight<'_> {
     /// Answers a charge from memory if the store would refuse it, and says whether it did.
-    /// `is_in_fallback` says which demands have a counter there.
-    pub(super) fn recall(
-        &mut self,
-        demands: &mut [Demand],
-        is_in_fallback: impl Fn(&Demand, u64) -> bool,
-    ) -> bool {
+    pub(super) fn recall(&mut self, demands: &mut [Demand]) -> bool {
         let (cache, ids, now) = (self.cache, self.ids, self.asked_at);
-        let is_tracked = |demand: &Demand, id: u64| {
-            let is_flooded = cache.shard(id).watched.get(&id).is_some_and(|it| it.is_flooded(now));
-            is_flooded || is_in_fallback(demand, id)
-        };
-        if !demands.iter().zip(ids).any(|(demand, &id)| is_tracked(demand, id)) {
+        let is_flooded = |id| cache.shard(id).watched.get(&id).is_some_and(|it| it.is_flooded(now));
+        if !ids.iter().copied().any(is_flooded) {
             return false;
         }
 
@@ -186,8 +151,8 @@ impl Flight<'_> {
         }
 
         for (demand, &id) in demands.iter().zip(ids) {
-            // The store may admit what a counter in the fallback is expected to refuse.
-            if (is_in_fallback(demand, id) || (will_pass && is_tracked(demand, id)))
+            if will_pass
+                && is_flooded(id)
                 && let Some(watch) = cache.shard(id).watch(id)
             {
                 let cost = demand.charge.ask.cost.min(u32::MAX - watch.pending);
@@ -198,52 +163,46 @@ impl Flight<'_> {
         refuser.is_some_and(|(_, id)| !cache.shard(id).should_ask(id, is_in_doubt, now))
     }
 
-    /// The cost of other calls' charges on the counter `id` that have yet to be taken in. It is
-    /// unknown to a charge that was sent before such charges were counted.
-    pub(super) fn others_pending(&self, op: Op, id: u64) -> Option<u32> {
-        let own = self.pending.iter().find(|own| own.0 == id).map(|own| own.1);
-        let own = own.or((op != Op::Charge).then_some(0))?;
-        Some(self.cache.shard(id).watched.get(&id).map_or(0, |watch| watch.pending - own))
-    }
-
-    /// Takes in the store's answer, which is in `demands`.
-    pub(super) fn answered(self, op: Op, demands: &[Demand], now: Micros) {
-        for (demand, &id) in demands.iter().zip(self.ids) {
-            let Charge { reading, ask, .. } = &demand.charge;
-            if ask.quota.is_in_flight() {
-                // Any process can free a permit at any time, so such a reading foretells nothing.
+    /// Takes in, for each counter, the ask, its reading and whether it admits. `None` is a failure.
+    pub(super) fn end<'a>(
+        self,
+        op: Op,
+        answers: impl IntoIterator<Item = Option<(&'a Ask, &'a Reading, bool)>>,
+        now: Micros,
+    ) {
+        for (answer, &id) in answers.into_iter().zip(self.ids) {
+            // Any process can free a permit at any time, so such a reading foretells nothing.
+            if answer.is_some_and(|(ask, ..)| ask.quota.lease_micros().is_some()) {
                 continue;
             }
             let mut shard = self.cache.shard(id);
-            shard.remember(id, LastRead::new(*reading, ask, self.asked_at, now), now);
-            if op == Op::Charge
-                && !demand.charge.admits()
-                && let Some(watch) = shard.watch(id).filter(|it| it.corrected <= self.corrections)
-            {
-                (watch.is_refusing, watch.last_event_at) = (true, now);
+            if let Some((ask, reading, _)) = answer {
+                shard.remember(id, LastRead::new(*reading, ask, self.asked_at, now), now);
             }
-        }
-        self.end(op, now);
-    }
-
-    /// Takes in that the call failed. From now on `on_store_error` decides, not a refusal's memory.
-    pub(super) fn failed(self, op: Op, now: Micros) {
-        for &id in self.ids.iter().filter(|_| op == Op::Charge) {
-            self.cache.shard(id).watched.entry(id).and_modify(|watch| watch.is_refusing = false);
-        }
-        self.end(op, now);
-    }
-
-    /// A correction outdates its counter's refusals, even if it failed: it may have run.
-    fn end(self, op: Op, now: Micros) {
-        for &id in self.ids.iter().filter(|_| !matches!(op, Op::Charge | Op::Peek)) {
-            let corrected = self.cache.corrections.fetch_add(1, SeqCst) + 1;
-            let mut shard = self.cache.shard(id);
-            if op == Op::Reset {
-                shard.known.remove(&id);
-            }
-            if let Some(watch) = shard.watch(id) {
-                (watch.is_refusing, watch.last_event_at, watch.corrected) = (false, now, corrected);
+            match (op, answer) {
+                (Op::Peek, _) | (Op::Charge, Some((.., true))) => {}
+                (Op::Charge, Some(_)) => {
+                    if let Some(watch) =
+                        shard.watch(id).filter(|it| it.corrected <= self.corrections)
+                    {
+                        (watch.is_refusing, watch.last_event_at) = (true, now);
+                    }
+                }
+                // From now on `on_store_error` decides, not a refusal's memory.
+                (Op::Charge, None) => {
+                    _ = shard.watched.entry(id).and_modify(|it| it.is_refusing = false)
+                }
+                // A correction outdates its counter's refusals, even if it failed: it may have run.
+                _ => {
+                    let corrected = self.cache.corrections.fetch_add(1, SeqCst) + 1;
+                    if op == Op::Reset {
+                        shard.known.remove(&id);
+                    }
+                    if let Some(watch) = shard.watch(id) {
+                        (watch.is_refusing, watch.last_event_at, watch.corrected) =
+                            (false, now, corrected);
+                    }
+                }
             }
         }
     }
@@ -287,7 +246,7 @@ impl Shard {
                 if self.known.len() >= MOST_PER_SHARD {
                     self.evict(now);
                 }
-                self.known.insert(id, Known { last, fallback_lead: u32::MAX, refreshed_at: 0 });
+                self.known.insert(id, Known { last, refreshed_at: 0 });
             }
         }
     }

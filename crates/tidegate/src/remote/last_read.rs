@@ -2,8 +2,7 @@
 
 use tidegate_core::{Algorithm, Ask, LogSummary, Micros, Op, Quota, Reading, Record, Usage};
 
-/// Spends its ask's cost whether that fits or not.
-const SPEND: Op = Op::Settle { charged: 0, stamp: 0 };
+use super::correction::SPEND;
 
 /// Times are on the limiter's clock, except those inside `reading`, which are on the store's.
 pub(super) struct LastRead {
@@ -22,7 +21,7 @@ pub(super) struct Forecast {
 }
 
 /// How much of `quota` a reading shows in use. Under a penalty it is all of it.
-pub(super) fn used(reading: &Reading, quota: &Quota) -> u32 {
+fn used(reading: &Reading, quota: &Quota) -> u32 {
     quota.max_cost() - reading.outcome(quota, 0).remaining()
 }
 

@@ -1,32 +1,41 @@
-//! What every remote store gets: remembered refusals, then a fallback, a breaker and a deadline.
+//! What every remote store gets: remembered refusals, a backlog, a breaker, a deadline and a fallback.
 
+mod ask;
+mod backlog;
 mod breaker;
 mod cache;
+mod correction;
+mod delivery;
 mod fallback;
 mod last_read;
+mod lease;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
+pub(crate) use backlog::Done;
+use backlog::{Backlog, Target};
 use breaker::GuardedStore;
 use cache::ReadingCache;
+use correction::Correction;
 use fallback::Fallback;
-use futures_util::future::join_all;
-use smallvec::SmallVec;
-use tidegate_core::{Ask, Op, Reading, StoreError};
+pub(crate) use lease::Lease;
+use tidegate_core::{Ask, Op, StoreError};
 use tidegate_memory::TimeSource;
 use tidegate_store::{Item, Store};
 
 use crate::{
-    active_rule::{ActiveRule, run_in_memory},
-    charge::Source,
-    charge::{Demand, Failure},
+    active_rule::ActiveRule,
+    charge::{Charge, Demand, Source},
     runtime,
 };
 
-#[derive(Clone)]
 pub(crate) struct Remote {
     store: Arc<GuardedStore>,
-    cache: Arc<ReadingCache>,
+    cache: ReadingCache,
+    backlog: Arc<Backlog>,
 }
 
 /// How a shared store is doing; see [`Limiter::store_health`](crate::Limiter::store_health).
@@ -44,136 +53,83 @@ pub struct StoreHealth {
 }
 
 impl Remote {
-    pub(crate) fn health(&self) -> StoreHealth {
-        StoreHealth { outage: self.store.outage(), backlog: 0, unanswered: 0, given_up: 0 }
-    }
-
     pub(crate) fn new(store: Arc<dyn Store>, deadline: Option<Duration>, time: TimeSource) -> Self {
         let deadline = deadline.unwrap_or_else(|| store.default_deadline());
         let store = Arc::new(GuardedStore::new(store, deadline, time));
-        Self { store, cache: Arc::default() }
+        Self { store, cache: ReadingCache::default(), backlog: Arc::default() }
     }
 
-    /// Runs `op` on at least one demand. If the store fails a charge or a peek, the fallback decides.
-    pub(crate) async fn run(
-        &self,
-        op: Op,
-        rules: &[Arc<ActiveRule>],
-        demands: &mut [Demand],
-    ) -> Result<(), Failure> {
-        if demands.iter().all(|demand| demand.charge.needs_counter(op)) {
-            return self.ask(op, rules, demands).await;
+    pub(crate) fn health(&self) -> StoreHealth {
+        StoreHealth {
+            outage: self.store.outage(),
+            backlog: self.backlog.len(),
+            unanswered: self.store.unanswered.load(Relaxed),
+            given_up: self.backlog.given_up.load(Relaxed),
         }
-        let mut counted =
-            Vec::from_iter(demands.iter().filter(|it| it.charge.needs_counter(op)).cloned());
-        self.ask(op, rules, &mut counted).await?;
-        demands
-            .iter_mut()
-            .filter(|it| it.charge.needs_counter(op))
-            .zip(counted)
-            .for_each(|(it, answered)| *it = answered);
-        Ok(())
     }
 
-    async fn ask(
-        &self,
-        op: Op,
-        rules: &[Arc<ActiveRule>],
-        demands: &mut [Demand],
-    ) -> Result<(), Failure> {
-        let ids: SmallVec<[u64; 4]> =
-            demands.iter().map(|demand| rules[demand.charge.rule].counter_id(demand)).collect();
-        let ids = &ids[..];
-        let (cache, time) = (&*self.cache, &self.store.time);
-        let fallback = Fallback { rules, cache, time };
-        let asked_at = time.now();
-        let mut flight = cache.flight(ids, asked_at);
-        if op == Op::Charge
-            && flight.recall(demands, |demand, id| fallback.holds(demand, id, asked_at))
-        {
-            return Ok(());
-        }
-        if op == Op::Reset {
-            // Even if the store fails, so that a reset works in an outage too.
-            run_in_memory(&op, rules, demands, time)?;
-        }
-
-        let readings = match self.store.run(op, demands.iter().map(|it| item(op, rules, it))).await
-        {
-            Ok(readings) => readings,
-            Err(error) => {
-                flight.failed(op, time.now());
-                return match op {
-                    Op::Charge | Op::Peek => fallback.decide(op, error, ids, demands),
-                    _ => Err((demands[0].charge.rule, error.into())),
-                };
-            }
-        };
-        for (demand, reading) in demands.iter_mut().zip(readings) {
-            let ok = reading.ok
-                && (!matches!(op, Op::Charge | Op::Peek) || !demand.charge.is_too_costly());
-            (demand.charge.reading, demand.charge.source) =
-                (Reading { ok, ..reading }, Source::Store);
-        }
-        let is_charged = op == Op::Charge && demands.iter().all(|it| it.charge.admits());
-        let refusal_at = |place| Some((place, fallback.refusal_of_permits(&demands[place])?));
-        if is_charged && let Some((place, refusal)) = (0..demands.len()).find_map(refusal_at) {
-            // Awaited, so that the charges stay pending until they are back. Otherwise the fallback
-            // could see them in another call's reading, and think that the store had caught up.
-            let charges = demands.iter().filter(|it| it.charge.reading.ok);
-            join_all(charges.map(|it| self.give_back(rules, it))).await;
-            demands[place].charge.reading = refusal;
-            return Ok(());
-        }
-        let now = time.now();
-        fallback.follow(op, &flight, demands, now);
-        flight.answered(op, demands, now);
-        if is_charged && !demands.iter().all(|it| it.charge.admits()) {
-            // The counter that refused keeps its charge, which the outage owed to the store.
-            let charges = demands.iter().filter(|it| it.charge.reading.ok);
-            charges.for_each(|it| runtime::spawn(self.give_back(rules, it)));
-        }
-        Ok(())
+    /// Refunds what the store took for a request that was refused after all.
+    async fn give_back(self: &Arc<Self>, rules: &[Arc<ActiveRule>], demand: &mut Demand) {
+        let cost = demand.charge.ask.cost;
+        self.settle(rules, demand, 0).await;
+        demand.charge.ask.cost = cost;
     }
 
-    /// Renews or releases a demand's leases. `None` is a failure, which has been logged.
-    pub(crate) async fn settle_leases(
-        &self,
-        op: Op,
-        rules: &[Arc<ActiveRule>],
-        demand: &Demand,
-    ) -> Option<Reading> {
-        self.store.run(op, [item(op, rules, demand)]).await.ok()?.pop()
+    fn settling(&self, charge: &Charge, actual: u32) -> Correction {
+        Correction::settling(charge, actual, self.store.time.now(), self.store.lead())
     }
 
-    /// Refunds a charge in the store alone. If that fails, it has been logged and the charge stands.
-    fn give_back(
-        &self,
+    /// Settles the demand's charge at `actual`, and leaves in it the best reading that is known.
+    /// It is settled even if the caller leaves.
+    pub(crate) async fn settle(
+        self: &Arc<Self>,
         rules: &[Arc<ActiveRule>],
-        charge: &Demand,
-    ) -> impl Future<Output = ()> + use<> {
-        let (store, (op, refund)) = (self.store.clone(), refund_of(charge));
-        let item = item(op, rules, &refund);
-        async move { _ = store.run(op, [item]).await }
+        demand: &mut Demand,
+        actual: u32,
+    ) {
+        if demand.charge.source != Source::Store || demand.charge.ask.cost == actual {
+            return self.settle_later(rules, demand, actual);
+        }
+        let target = Target::of(rules, demand);
+        let local = Fallback { rules, remote: self }.settle(demand, target.id, actual);
+        let correcting = self.clone().correct(target, self.settling(&demand.charge, actual));
+        demand.charge.ask.cost = actual;
+        let stored = runtime::or_if_abandoned(correcting, drop).await;
+        demand.charge.reading = stored.or(local).unwrap_or(demand.charge.reading);
+    }
+
+    /// [`Remote::settle`] with no wait, through the backlog.
+    pub(crate) fn settle_later(
+        self: &Arc<Self>,
+        rules: &[Arc<ActiveRule>],
+        demand: &mut Demand,
+        actual: u32,
+    ) {
+        let Charge { source, ask, reading, .. } = demand.charge;
+        if ask.cost != actual && (source == Source::Store || Correction::is_owed(&demand.charge)) {
+            let target = Target::of(rules, demand);
+            let local = Fallback { rules, remote: self }.settle(demand, target.id, actual);
+            self.owe_now(&target, self.settling(&demand.charge, actual));
+            demand.charge.reading = local.unwrap_or(reading);
+        }
+        demand.charge.ask.cost = actual;
     }
 }
 
-fn refund_of(charge: &Demand) -> (Op, Demand) {
-    let Ask { quota, cost: charged, .. } = charge.charge.ask;
-    let op = Op::Settle { charged, stamp: charge.charge.reading.stamp(&quota) };
-    let mut refund = charge.clone();
-    refund.charge.ask.cost = 0;
-    (op, refund)
+impl Target {
+    fn of(rules: &[Arc<ActiveRule>], demand: &Demand) -> Self {
+        Self {
+            id: rules[demand.charge.rule].counter_id(demand),
+            item: item(Op::Charge, rules, demand),
+        }
+    }
 }
 
 fn item(op: Op, rules: &[Arc<ActiveRule>], Demand { key, charge }: &Demand) -> Item {
-    // A store is asked no cost above the capacity, except to settle it.
-    let cost =
-        if charge.ask.cost > charge.ask.quota.max_cost() && matches!(op, Op::Charge | Op::Peek) {
-            0
-        } else {
-            charge.ask.cost
-        };
-    let ask = Ask { quota: charge.ask.quota.for_shared_store(), cost, ..charge.ask };
+    let Ask { quota, cost, .. } = charge.ask;
+    // A store is asked no cost above the capacity, except to correct a count.
+    let is_too_costly = cost > quota.max_cost() && matches!(op, Op::Charge | Op::Peek);
+    let cost = if is_too_costly { 0 } else { cost };
+    let ask = Ask { quota: quota.for_shared_store(), cost, ..charge.ask };
     Item { rule: rules[charge.rule].policy.name.clone(), key: key.digest(), ask }
 }
