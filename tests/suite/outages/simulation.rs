@@ -155,6 +155,7 @@ fn rules() -> Rules {
 /// Checks `rule` and `key`, together with a counter that only request `number` charges.
 async fn check(limiter: Limiter, link: Link, (rule, key): (&str, u32), number: usize) -> Fate {
     let (started, before) = (Instant::now(), *link.world());
+    let backlog = limiter.store_health().unwrap().backlog;
     link.world().outstanding += 1;
     let decided =
         limiter.all([limiter.query(rule, key), limiter.query("once", number)]).check().await;
@@ -167,13 +168,12 @@ async fn check(limiter: Limiter, link: Link, (rule, key): (&str, u32), number: u
     if let (Ok(decision), "local") = (&decided, rule)
         && decision.is_allowed()
     {
-        // It counts as of the window in which it was asked.
         let now = SystemTime::UNIX_EPOCH + link.clock.now();
-        let mut end = decision.reset();
-        while end - Duration::from_secs(1) > now - started.elapsed() {
-            end -= Duration::from_secs(1);
+        let (end, is_late) = (decision.reset(), now >= decision.reset());
+        if decision.is_degraded() && now - started.elapsed() + Duration::from_secs(1) < end {
+            // The store ran it, or is assumed to have, in the window before.
+            return Fate::PassedDegraded;
         }
-        let is_late = now >= end;
         let mut passed = link.passed.lock().unwrap();
         passed.entry((key, end)).or_default()[usize::from(is_late)] += 1;
     }
@@ -182,8 +182,8 @@ async fn check(limiter: Limiter, link: Link, (rule, key): (&str, u32), number: u
         Ok(decision) if decision.is_degraded() => Fate::PassedDegraded,
         Ok(_) => Fate::Passed,
         Err(error) => {
-            // One client's calls may take half of the queue.
-            assert!(rule == "local" && before.outstanding >= QUEUE / 2, "{error}");
+            // One client's calls may take half of the queue, in which the backlog has calls too.
+            assert!(rule == "local" && before.outstanding + backlog >= QUEUE / 2, "{error}");
             assert_eq!(error.store_error().unwrap().kind(), StoreErrorKind::Overloaded);
             Fate::Overloaded
         }

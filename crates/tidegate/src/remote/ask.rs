@@ -1,6 +1,6 @@
 //! One request's demands on a remote store, and what becomes of them if it fails.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use smallvec::SmallVec;
@@ -55,7 +55,8 @@ impl Remote {
         let ids: SmallVec<[u64; 4]> =
             demands.iter().map(|demand| rules[demand.charge.rule].counter_id(demand)).collect();
         let (time, fallback) = (&self.store.time, Fallback { rules, remote: self });
-        let mut flight = self.cache.flight(&ids, time.now());
+        let asked_at = time.now();
+        let mut flight = self.cache.flight(&ids, asked_at);
         if op == Op::Charge && flight.recall(demands) {
             return Ok(());
         } else if op == Op::Reset {
@@ -117,9 +118,11 @@ impl Remote {
             for (part, missed) in missed {
                 self.reconcile(rules, part.iter().map(|&at| &demands[at]), missed, is_admitted);
             }
-            if !is_admitted {
+            if !is_admitted && !charged.is_empty() {
                 let own = demands.iter_mut().enumerate().filter(|(at, _)| charged.contains(at));
-                join_all(own.map(|(_, demand)| self.give_back(rules, demand))).await;
+                let refunds = join_all(own.map(|(_, demand)| self.give_back(rules, demand)));
+                let spent = Duration::from_micros(now.saturating_sub(asked_at));
+                runtime::within(self.store.deadline.saturating_sub(spent), refunds).await;
             }
         }
         objection.inspect(|&(place, refusal)| demands[place].charge.reading = refusal);

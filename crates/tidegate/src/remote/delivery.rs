@@ -15,9 +15,10 @@ use super::{
 };
 use crate::runtime;
 
-/// The backlog drains in rounds of this many counters, one round at a time, so that live calls
-/// never queue behind more.
-const ROUND: usize = 256;
+/// The backlog drains one round at a time, so that live calls never queue behind more. Rounds start
+/// small, since a store that has just come back may be gone again, and double while all goes well.
+const FIRST_ROUND: usize = 16;
+const LARGEST_ROUND: usize = 256;
 const SHORTEST_ROUND: Duration = Duration::from_millis(4);
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 const FLUSH_PAUSE: Duration = Duration::from_millis(10);
@@ -140,9 +141,12 @@ impl Remote {
     /// Sends what the backlog holds now, for as long as the breaker stays closed.
     async fn drain(self: &Arc<Self>) {
         let ids = self.store.ask_breaker().map_or(Vec::new(), |()| self.backlog.unsent());
-        for round in ids.chunks(ROUND).take_while(|_| self.store.outage().is_none()) {
-            let sent = join_all(round.iter().flat_map(|&id| self.send(id)).map(Done::wait));
-            join(sent, runtime::sleep(SHORTEST_ROUND)).await;
+        let (mut ids, mut size) = (ids.into_iter(), FIRST_ROUND);
+        while ids.len() > 0 && self.store.outage().is_none() {
+            let sent = ids.by_ref().take(size).flat_map(|id| self.send(id)).map(Done::wait);
+            let (failures, ()) = join(join_all(sent), runtime::sleep(SHORTEST_ROUND)).await;
+            let has_failed = failures.iter().any(Option::is_some);
+            size = if has_failed { FIRST_ROUND } else { LARGEST_ROUND.min(2 * size) };
         }
     }
 

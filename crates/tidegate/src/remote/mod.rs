@@ -70,9 +70,9 @@ impl Remote {
 
     /// Refunds what the store took for a request that was refused after all.
     async fn give_back(self: &Arc<Self>, rules: &[Arc<ActiveRule>], demand: &mut Demand) {
-        let cost = demand.charge.ask.cost;
-        self.settle(rules, demand, 0).await;
-        demand.charge.ask.cost = cost;
+        let mut refund = demand.clone();
+        self.settle(rules, &mut refund, 0).await;
+        demand.charge.reading = refund.charge.reading;
     }
 
     fn settling(&self, charge: &Charge, actual: u32) -> Correction {
