@@ -4,8 +4,8 @@ use metrics_util::debugging::DebuggingRecorder;
 use tidegate::{KeyBy, Limiter, OnStoreError, RateLimitLayer, Rule, Rules, Terms};
 
 use crate::{
-    flaky_store::{DOWN, FlakyStore},
-    support::{CLIENT, Log, api, behind, metric_values, request, statuses},
+    flaky_store::{DOWN, FlakyStore, Health},
+    support::{CLIENT, Log, api, behind, metric_values, passes, request, statuses},
 };
 
 #[tokio::test(start_paused = true)]
@@ -74,4 +74,37 @@ async fn reloads_and_decisions_under_an_override_are_counted() {
         Vec::from_iter(overridden),
         [(&"tidegate_override_decisions_total api refused".into(), &1)]
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_backlog_is_a_gauge_and_what_it_loses_is_counted() {
+    let (log, recorder) = (Log::capture(), DebuggingRecorder::new());
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    let (limiter, store, _) = FlakyStore::behind(api(Rule::new(2, "1h")));
+    for (key, health) in [Health::Hung, DOWN, DOWN, DOWN].into_iter().enumerate() {
+        store.set(health);
+        assert!(limiter.check("api", key).await.unwrap().is_degraded());
+    }
+    tokio::time::sleep(std::time::Duration::from_secs(11)).await;
+    let seen = metric_values(&recorder);
+    assert_eq!(
+        (seen["tidegate_backlog_counters"], seen["tidegate_store_unanswered_total"]),
+        (3, 1)
+    );
+    drop(limiter);
+    assert_eq!(metric_values(&recorder)["tidegate_backlog_given_up_total"], 3);
+    assert_eq!(log.count("a limiter was dropped with a backlog"), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_whose_cause_changes_gives_the_present_one() {
+    let log = Log::capture();
+    let (limiter, store, _) = FlakyStore::behind(api(Rule::new(9, "1h")));
+    store.set(Health::Hung);
+    assert_eq!(passes(&limiter, 4).await, 4);
+    store.set(DOWN);
+    tokio::time::sleep(std::time::Duration::from_secs(5)).await;
+    let cause = limiter.store_health().unwrap().outage.unwrap().to_string();
+    assert!(cause.contains("out of order"), "{cause}");
+    assert_eq!(log.count("the store fails for another reason now"), 1);
 }

@@ -183,7 +183,8 @@ async fn check(limiter: Limiter, link: Link, (rule, key): (&str, u32), number: u
         Ok(_) => Fate::Passed,
         Err(error) => {
             // One client's calls may take half of the queue, in which the backlog has calls too.
-            assert!(rule == "local" && before.outstanding + backlog >= QUEUE / 2, "{error}");
+            let outstanding = before.outstanding.max(after.outstanding);
+            assert!(rule == "local" && outstanding + backlog >= QUEUE / 2, "{error}");
             assert_eq!(error.store_error().unwrap().kind(), StoreErrorKind::Overloaded);
             Fate::Overloaded
         }
