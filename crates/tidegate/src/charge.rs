@@ -85,11 +85,6 @@ impl Charge {
         (self.ask.cost, self.reading, self.source) = (0, Reading::untouched(now), Source::Exempt);
     }
 
-    /// Forgets what an earlier attempt read.
-    pub(crate) fn unread(&mut self, now: Micros) {
-        (self.reading, self.source) = (Reading::untouched(now), Source::Unread);
-    }
-
     /// Whether `op` goes to the counter. A limit of 0 refuses a charge with no look at it.
     #[inline]
     pub(crate) fn needs_counter(&self, op: Op) -> bool {

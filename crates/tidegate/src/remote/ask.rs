@@ -4,11 +4,11 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use smallvec::SmallVec;
-use tidegate_core::{Op, Reading, Readings};
+use tidegate_core::{Ask, Micros, Op, Reading, Readings};
 use tidegate_store::no_answer;
 
 use super::{
-    Remote,
+    Part, Remote,
     backlog::{Done, Target, Work},
     breaker::{Heard, Missed, is_outage},
     correction::Correction,
@@ -20,9 +20,6 @@ use crate::{
     charge::{Charge, Demand, Failure, Source},
     runtime::{self, Instant},
 };
-
-/// The places, among a request's demands, of those that go in one call.
-type Part = SmallVec<[usize; 4]>;
 
 impl Remote {
     /// Runs `op` on at least one demand. If the store fails a charge or a peek, the fallback decides.
@@ -54,7 +51,7 @@ impl Remote {
     ) -> Result<(), Failure> {
         let ids: SmallVec<[u64; 4]> =
             demands.iter().map(|demand| rules[demand.charge.rule].counter_id(demand)).collect();
-        let (time, fallback) = (&self.store.time, Fallback { rules, remote: self });
+        let (time, fallback) = (&self.store.time, Fallback { rules, ids: &ids, remote: self });
         let asked_at = time.now();
         let mut flight = self.cache.flight(&ids, asked_at);
         if op == Op::Charge && flight.recall(demands) {
@@ -71,59 +68,43 @@ impl Remote {
             [whole] => [call(whole).await].into(),
             parts => join_all(parts.iter().map(call)).await.into(),
         };
-        let (now, mut missed, mut charged) = (time.now(), Vec::new(), Part::new());
-        let mut is_refused = false;
-        demands.iter_mut().for_each(|it| it.charge.unread(now));
+        let (now, mut missed) = (time.now(), Vec::new());
         for (part, answer) in parts.iter().zip(answers) {
-            let Ok(readings) = answer.map_err(|it| missed.push((part, it))) else { continue };
-            for (&place, reading) in part.iter().zip(readings) {
-                let charge = &mut demands[place].charge;
-                let is_too_costly = matches!(op, Op::Charge | Op::Peek) && charge.is_too_costly();
-                charge.reading = Reading { ok: reading.ok && !is_too_costly, ..reading };
-                charge.source = Source::Store;
-                fallback.forget(&demands[place], ids[place], now);
-            }
-            let admits = part.iter().all(|&place| demands[place].charge.admits());
-            charged
-                .extend(part.iter().copied().filter(|&at| admits && demands[at].charge.reading.ok));
-            is_refused |= !admits;
+            take_in(op, demands, part, answer.as_deref().ok(), now);
+            missed.extend(answer.err().map(|it| (part, it)));
         }
-        let answered = demands.iter().map(|Demand { charge, .. }| {
-            (charge.source == Source::Store)
-                .then(|| (&charge.ask, &charge.reading, charge.admits()))
-        });
-        flight.end(op, answered, now);
-
-        let objection = |at: usize| Some((at, fallback.objection(&demands[at], ids[at], now)?));
-        let objection =
-            (0..ids.len()).filter(|_| op == Op::Charge && !is_refused).find_map(objection);
-        let decided = match missed.first() {
-            Some((_, missed)) if !matches!(op, Op::Charge | Op::Peek) => {
+        flight.end(op, demands.iter().map(|it| answer(&it.charge)), now);
+        fallback.forget_answered(demands, now);
+        match (op, missed.first()) {
+            (Op::Charge, _) => {}
+            (_, None) => return Ok(()),
+            (Op::Peek, _) => return fallback.decide(op, demands, &missed),
+            (_, Some((_, missed))) => {
                 return Err((demands[0].charge.rule, missed.error.clone().into()));
             }
-            Some(_) if op == Op::Peek || (!is_refused && objection.is_none()) => {
-                let error = |at| missed.iter().find(|it| it.0.contains(&at)).map(|it| &it.1.error);
-                let failed = demands.iter_mut().enumerate();
-                fallback.decide(
-                    op,
-                    failed.filter_map(|(at, it)| Some((it, ids[at], error(at)?))).collect(),
-                )
-            }
-            _ => Ok(()),
+        }
+
+        // The store has charged each part that it admitted, whatever became of the others.
+        let admits = |part: &&Part| part.iter().all(|&place| demands[place].charge.admits());
+        let is_charged = |&place: &usize| answer(&demands[place].charge).is_some_and(|it| it.1.ok);
+        let charged: Part =
+            parts.iter().filter(admits).flatten().copied().filter(is_charged).collect();
+        let is_refused = !parts.iter().all(|part| admits(&part));
+        let objection = if is_refused { None } else { fallback.objection(demands, now) };
+        let decided = match is_refused || objection.is_some() || missed.is_empty() {
+            true => Ok(()),
+            false => fallback.decide(op, demands, &missed),
         };
-        if op == Op::Charge {
-            let is_admitted = decided.is_ok()
-                && objection.is_none()
-                && demands.iter().all(|it| it.charge.admits());
-            for (part, missed) in missed {
-                self.reconcile(rules, part.iter().map(|&at| &demands[at]), missed, is_admitted);
-            }
-            if !is_admitted && !charged.is_empty() {
-                let own = demands.iter_mut().enumerate().filter(|(at, _)| charged.contains(at));
-                let refunds = join_all(own.map(|(_, demand)| self.give_back(rules, demand)));
-                let spent = Duration::from_micros(now.saturating_sub(asked_at));
-                runtime::within(self.store.deadline.saturating_sub(spent), refunds).await;
-            }
+        let is_admitted =
+            decided.is_ok() && objection.is_none() && demands.iter().all(|it| it.charge.admits());
+        for (part, missed) in missed {
+            self.reconcile(rules, part.iter().map(|&at| &demands[at]), missed, is_admitted);
+        }
+        if !is_admitted && !charged.is_empty() {
+            let own = demands.iter_mut().enumerate().filter(|(at, _)| charged.contains(at));
+            let refunds = join_all(own.map(|(_, demand)| self.give_back(rules, demand)));
+            let spent = Duration::from_micros(now.saturating_sub(asked_at));
+            runtime::within(self.store.deadline.saturating_sub(spent), refunds).await;
         }
         objection.inspect(|&(place, refusal)| demands[place].charge.reading = refusal);
         decided
@@ -226,4 +207,21 @@ impl Remote {
             }
         });
     }
+}
+
+/// Gives the demands of `part` the store's `readings`. Without any, they are unread.
+fn take_in(op: Op, demands: &mut [Demand], part: &Part, readings: Option<&[Reading]>, now: Micros) {
+    for (index, &place) in part.iter().enumerate() {
+        let charge = &mut demands[place].charge;
+        let can_fit = !(matches!(op, Op::Charge | Op::Peek) && charge.is_too_costly());
+        (charge.reading, charge.source) = match readings.map(|readings| readings[index]) {
+            Some(reading) => (Reading { ok: reading.ok && can_fit, ..reading }, Source::Store),
+            None => (Reading::untouched(now), Source::Unread),
+        };
+    }
+}
+
+/// If the store answered for `charge`: the ask, its reading, and whether it admits.
+fn answer(charge: &Charge) -> Option<(&Ask, &Reading, bool)> {
+    (charge.source == Source::Store).then(|| (&charge.ask, &charge.reading, charge.admits()))
 }

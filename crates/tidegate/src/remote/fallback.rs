@@ -7,7 +7,7 @@ use std::{slice, sync::Arc};
 
 use tidegate_core::{Ask, Micros, Op, Reading, StoreError, StoreErrorKind};
 
-use super::Remote;
+use super::{Part, Remote, breaker::Missed};
 use crate::{
     active_rule::{ActiveRule, run_in_memory},
     charge::{Charge, Demand, Failure, Source},
@@ -18,16 +18,23 @@ use crate::{
 /// The counters in this process's memory, as one call sees them.
 pub(super) struct Fallback<'a> {
     pub(super) rules: &'a [Arc<ActiveRule>],
+    /// The names of the call's counters.
+    pub(super) ids: &'a [u64],
     pub(super) remote: &'a Remote,
 }
 
 impl Fallback<'_> {
-    /// Decides a charge or a peek of `demands`, each with its counter's name and the store's error.
+    /// Decides a charge or a peek of those `demands` that are in a `missed` call.
     pub(super) fn decide(
         &self,
         op: Op,
-        mut demands: Vec<(&mut Demand, u64, &StoreError)>,
+        demands: &mut [Demand],
+        missed: &[(&Part, Missed)],
     ) -> Result<(), Failure> {
+        let error = |place| missed.iter().find(|it| it.0.contains(&place)).map(|it| &it.1.error);
+        let failed = demands.iter_mut().enumerate();
+        let mut demands =
+            Vec::from_iter(failed.filter_map(|(at, it)| Some((it, self.ids[at], error(at)?))));
         let choice = |charge: &Charge, error: &StoreError| {
             match self.rules[charge.rule].policy.on_store_error {
                 // The store still counts for everyone else, so a local quota would reward a flood.
@@ -74,25 +81,31 @@ impl Fallback<'_> {
         table.key_count() > 0 && !charge.ask.quota.is_in_flight() && table.holds(id, now)
     }
 
-    /// Drops the demand's counter, for which the store has answered.
+    /// Drops the counters for which the store has answered.
     #[inline]
-    pub(super) fn forget(&self, demand: &Demand, id: u64, now: Micros) {
-        if self.holds(demand, id, now) {
-            self.run(Op::Reset, demand, 0);
+    pub(super) fn forget_answered(&self, demands: &[Demand], now: Micros) {
+        for (demand, &id) in demands.iter().zip(self.ids) {
+            if demand.charge.source == Source::Store && self.holds(demand, id, now) {
+                self.run(Op::Reset, demand, 0);
+            }
         }
     }
 
-    /// Settles the demand's charge at `actual`, if its counter is here.
-    pub(super) fn settle(&self, demand: &Demand, id: u64, actual: u32) -> Option<Reading> {
+    /// Settles the one demand's charge at `actual`, if its counter is here.
+    pub(super) fn settle(&self, demand: &Demand, actual: u32) -> Option<Reading> {
         let Charge { ask, reading, .. } = &demand.charge;
         let op = Op::Settle { charged: ask.cost, stamp: reading.stamp(&ask.quota) };
-        self.holds(demand, id, self.remote.store.time.now())
+        self.holds(demand, self.ids[0], self.remote.store.time.now())
             .then(|| self.run(op, demand, actual))?
     }
 
-    /// A refusal of what the store has just admitted, if it did not know of all that is in use: of
-    /// permits that have yet to be renewed, or of what the fallback admitted during the call.
-    pub(super) fn objection(&self, demand: &Demand, id: u64, now: Micros) -> Option<Reading> {
+    /// The place and the refusal of a demand that the store admitted, not knowing all that is in use:
+    /// permits that have yet to be renewed, or what the fallback admitted during the call.
+    pub(super) fn objection(&self, demands: &[Demand], now: Micros) -> Option<(usize, Reading)> {
+        (0..demands.len()).find_map(|at| Some((at, self.refusal(&demands[at], self.ids[at], now)?)))
+    }
+
+    fn refusal(&self, demand: &Demand, id: u64, now: Micros) -> Option<Reading> {
         let (Charge { ask, source, .. }, Remote { cache, backlog, .. }) =
             (&demand.charge, self.remote);
         if ask.shadow || *source != Source::Store {

@@ -22,6 +22,7 @@ use cache::ReadingCache;
 use correction::Correction;
 use fallback::Fallback;
 pub(crate) use lease::Lease;
+use smallvec::SmallVec;
 use tidegate_core::{Ask, Op, StoreError};
 use tidegate_memory::TimeSource;
 use tidegate_store::{Item, Store};
@@ -51,6 +52,9 @@ pub struct StoreHealth {
     /// The counters whose corrections the full backlog gave up.
     pub given_up: u64,
 }
+
+/// The places, among a request's demands, of those that go in one call.
+type Part = SmallVec<[usize; 4]>;
 
 impl Remote {
     pub(crate) fn new(store: Arc<dyn Store>, deadline: Option<Duration>, time: TimeSource) -> Self {
@@ -91,7 +95,7 @@ impl Remote {
             return self.settle_later(rules, demand, actual);
         }
         let target = Target::of(rules, demand);
-        let local = Fallback { rules, remote: self }.settle(demand, target.id, actual);
+        let local = Fallback { rules, ids: &[target.id], remote: self }.settle(demand, actual);
         let correcting = self.clone().correct(target, self.settling(&demand.charge, actual));
         demand.charge.ask.cost = actual;
         let stored = runtime::or_if_abandoned(correcting, drop).await;
@@ -108,7 +112,7 @@ impl Remote {
         let Charge { source, ask, reading, .. } = demand.charge;
         if ask.cost != actual && (source == Source::Store || Correction::is_owed(&demand.charge)) {
             let target = Target::of(rules, demand);
-            let local = Fallback { rules, remote: self }.settle(demand, target.id, actual);
+            let local = Fallback { rules, ids: &[target.id], remote: self }.settle(demand, actual);
             self.owe_now(&target, self.settling(&demand.charge, actual));
             demand.charge.reading = local.unwrap_or(reading);
         }
