@@ -50,6 +50,23 @@ use_wasm_rust() {
   export PATH="$cache/rust/bin:$PATH" CARGO_TARGET_DIR="$PWD/target/wasm"
 }
 
+# Puts the oldest Rust that Cargo.toml allows on PATH: conda-forge's, or rustup's without micromamba.
+use_oldest_rust() {
+  local version root
+  version="$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)"
+  root="$cache/rust-$version"
+  if [ -x "$root/bin/rustc" ] || has micromamba; then
+    [ -x "$root/bin/rustc" ] || micromamba create -qy -p "$root" -c conda-forge rust="$version"
+  elif has rustup; then
+    rustup toolchain install --profile minimal --no-self-update "$version"
+    root="$(rustc +"$version" --print sysroot)"
+  else
+    echo "Rust $version is needed; install micromamba or rustup, and run this again." >&2
+    exit 1
+  fi
+  export PATH="$root/bin:$PATH" CARGO_TARGET_DIR="$PWD/target/oldest"
+}
+
 # need_crate PROGRAM CRATE LOCKED-CRATE: installs CRATE at the version that Cargo.lock has for
 # LOCKED-CRATE, and prints the program's path.
 need_crate() {

@@ -47,7 +47,8 @@ impl Script {
         has_credits: bool,
         is_upstash: bool,
     ) -> &'static Self {
-        static SCRIPTS: [OnceLock<Script>; 2 * FOR_UPSTASH] = [const { OnceLock::new() }; _];
+        static SCRIPTS: [OnceLock<Script>; 2 * FOR_UPSTASH] =
+            [const { OnceLock::new() }; 2 * FOR_UPSTASH];
         let family = |algorithm: Algorithm| match algorithm {
             _ if algorithm.keeps_log() => LOGS,
             _ if algorithm.is_bucket() => BUCKETS,
