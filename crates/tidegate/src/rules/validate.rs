@@ -24,8 +24,9 @@ fn require(holds: bool, field: &str, reason: impl std::fmt::Display) -> Result<(
 
 pub(super) fn ipv6_prefix(field: &str, bits: Option<u8>, default: u8) -> Result<u8, ConfigError> {
     let bits = bits.unwrap_or(default);
-    let reason = format_args!("an IPv6 prefix of {bits} bits is not from 32 to 128");
-    require((32..=128).contains(&bits), field, reason).map(|()| bits)
+    let is_valid = (32..=128).contains(&bits);
+    require(is_valid, field, format_args!("an IPv6 prefix of {bits} bits is not from 32 to 128"))?;
+    Ok(bits)
 }
 
 pub(super) fn validate(name: &str, rule: &Rule, default_prefix: u8) -> Result<Policy, ConfigError> {
