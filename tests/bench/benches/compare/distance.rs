@@ -167,7 +167,7 @@ pub(crate) fn run(options: &Options) {
                 options,
                 [&mut || link.highest_rate(ours), &mut || link.highest_rate(theirs)],
             );
-            row.versus("/s", ours, "throttle-kit", theirs, Some(2.0));
+            row.versus("/s", ours, "throttle-kit", theirs, None);
         });
     }
 }

@@ -11,23 +11,23 @@ use tidegate::{
 use tower::Service;
 
 use crate::{
-    Options,
+    Options, feature_costs,
     layer::{PATH, PLENTY, bare, finished, one_rule, ours, request},
     measure::{Load, address, at_once, medians},
     report::Table,
 };
 
 /// One call for the key with this index, which says whether it went as intended.
-type Call = Box<dyn Fn(u32) -> bool + Sync>;
+pub(crate) type Call = Box<dyn Fn(u32) -> bool + Sync>;
 
 /// A name with `N` for the size, the smaller size, and what sets the work up.
 type Case = (&'static str, u32, fn(u32) -> Call);
 
-fn plenty() -> Rule {
+pub(crate) fn plenty() -> Rule {
     Rule::new(PLENTY, "1h")
 }
 
-fn limiter(rules: RulesBuilder) -> Limiter {
+pub(crate) fn limiter(rules: RulesBuilder) -> Limiter {
     Limiter::new(rules.build().unwrap())
 }
 
@@ -65,7 +65,7 @@ fn billing_days(count: u32) -> Vec<Quota> {
         .collect()
 }
 
-fn sending(
+pub(crate) fn sending(
     router: Router,
     status: u16,
     request: impl Fn(u32) -> Request<Body> + Sync + 'static,
@@ -269,10 +269,11 @@ pub(crate) fn run(options: &Options) {
             });
         }
     }
+    feature_costs::run(options);
 }
 
 /// Warms `call` up for a while, and gives a round of about a fifth of that time.
-fn round(options: &Options, call: Call) -> impl FnMut() -> f64 {
+pub(crate) fn round(options: &Options, call: Call) -> impl FnMut() -> f64 {
     let (keys, started) = (100_000, std::time::Instant::now());
     let is_warming = |_: &u32| started.elapsed().as_secs_f64() < options.seconds / 2.0;
     let calls = (0..3 * keys).take_while(is_warming).filter(|index| call(index % keys)).count();

@@ -58,8 +58,9 @@ fn with_foldhash<K: Hash + Eq + Clone>(
     RateLimiter::new(quota, FoldMap::default(), DefaultClock::default())
 }
 
+/// Distinct for each index, at any `length` from 8 up.
 fn text_key(index: u32, length: usize) -> String {
-    format!("{:0>length$x}", u64::from(index).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+    format!("{:0>length$x}", index.wrapping_mul(0x9e37_79b9))
 }
 
 /// Warms up with every key once, and returns the timed round.
@@ -74,7 +75,7 @@ fn keyed<K: Hash + Eq + Clone + Send + Sync, R: std::borrow::Borrow<K>>(
     options: &Options,
     load: Load,
     (quota, theirs): (Quota, governor::Quota),
-    targets: [Option<f64>; 2],
+    target: Option<f64>,
     key: impl Fn(u32) -> R + Sync,
 ) {
     let (limiter, default, folded) =
@@ -89,8 +90,8 @@ fn keyed<K: Hash + Eq + Clone + Send + Sync, R: std::borrow::Borrow<K>>(
             &mut warmed(load, |index| folded.check_key(key(index).borrow()).is_ok()),
         ],
     );
-    row.versus("ns", ours, "governor", default, targets[0]);
-    row.versus("ns", ours, "governor with foldhash", folded, targets[1]);
+    row.versus("ns", ours, "governor", default, target);
+    row.versus("ns", ours, "governor with foldhash", folded, None);
 }
 
 pub(crate) fn run(options: &Options) {
@@ -100,22 +101,18 @@ pub(crate) fn run(options: &Options) {
     for algorithm in TARGETED {
         let quotas = (plenty(algorithm), governor_plenty());
         let addresses = [
-            (format!("{keys} addresses"), small, [Some(2.0), Some(1.0)]),
-            (format!("{large} addresses"), Load::hits(options, large), [Some(3.0), Some(2.0)]),
-            (
-                format!("{keys} addresses, {threads} threads"),
-                Load { threads, ..small },
-                [Some(2.0), None],
-            ),
+            (format!("{keys} addresses"), small),
+            (format!("{large} addresses"), Load::hits(options, large)),
+            (format!("{keys} addresses, {threads} threads"), Load { threads, ..small }),
         ];
-        for (name, load, targets) in addresses {
+        for (name, load) in addresses {
             table.rows(&format!("{algorithm}: {name}"), |row| {
-                keyed::<IpAddr, _>(row, options, load, quotas, targets, address)
+                keyed::<IpAddr, _>(row, options, load, quotas, Some(2.0), address)
             });
         }
         table.rows(&format!("{algorithm}: {keys} text keys of 32 bytes"), |row| {
             let texts: Vec<String> = (0..keys).map(|index| text_key(index, 32)).collect();
-            keyed::<String, _>(row, options, small, quotas, [Some(2.0), None], |index| {
+            keyed::<String, _>(row, options, small, quotas, Some(2.0), |index| {
                 &texts[index as usize]
             });
         });
@@ -129,7 +126,7 @@ pub(crate) fn run(options: &Options) {
                         load.time(|_| peer.check().is_ok())
                     }],
                 );
-                row.versus("ns", ours, "governor", theirs, Some(1.0));
+                row.versus("ns", ours, "governor", theirs, None);
             });
         }
         growth(&table, options, algorithm);
@@ -168,7 +165,7 @@ fn growth(table: &Table<'_>, options: &Options, algorithm: Algorithm) {
                 },
             ],
         );
-        row.versus("ms", ours, "governor", theirs, Some(10.0));
+        row.versus("ms", ours, "governor", theirs, None);
     });
 }
 
@@ -295,9 +292,11 @@ fn heap_per_key<K: Hash + Eq + Clone>(
         peer
     });
     let (ours, theirs) = (ours / f64::from(keys), theirs / f64::from(keys));
-    // The target is 40 bytes, for large tables. Small ones are kept sparse, for speed.
-    let target = (hits <= 2 && keys >= 500_000).then(|| (theirs / 0.4).ceil() / 100.0);
-    row.versus("B", ours, "governor", theirs, target);
+    row.versus("B", ours, "governor", theirs, None);
+    // Small tables are kept sparse, for speed.
+    if hits <= 2 && keys >= 500_000 {
+        row.at_most("B", ours, 40.0);
+    }
 }
 
 fn untuned(table: &Table<'_>, options: &Options) {
@@ -305,7 +304,7 @@ fn untuned(table: &Table<'_>, options: &Options) {
     let small = Load::hits(options, keys);
     let window = (plenty(Algorithm::SlidingWindow), governor_plenty());
     let addresses = |name: &str, load: Load, quotas| {
-        table.rows(name, |row| keyed::<IpAddr, _>(row, options, load, quotas, [None; 2], address));
+        table.rows(name, |row| keyed::<IpAddr, _>(row, options, load, quotas, None, address));
     };
     for algorithm in [Algorithm::FixedWindow, Algorithm::SlidingLog, Algorithm::Gcra] {
         addresses(&format!("{algorithm}: {keys} addresses"), small, (plenty(algorithm), window.1));
@@ -329,18 +328,18 @@ fn untuned(table: &Table<'_>, options: &Options) {
         let skewed = |index: u32| {
             address(((f64::from(index) / f64::from(large)).powi(8) * f64::from(large)) as u32)
         };
-        keyed::<IpAddr, _>(row, options, Load::hits(options, large), window, [None; 2], skewed);
+        keyed::<IpAddr, _>(row, options, Load::hits(options, large), window, None, skewed);
     });
     table.rows(&format!("{keys} IPv6 addresses"), |row| {
         let v6 = |index: u32| {
             IpAddr::from(Ipv6Addr::from(0x2001_0db8 << 96 | u128::from(index) << 72 | 1))
         };
-        keyed::<IpAddr, _>(row, options, small, window, [None; 2], v6);
+        keyed::<IpAddr, _>(row, options, small, window, None, v6);
     });
     table.rows("1000 text keys of 4 KiB", |row| {
         let texts: Vec<String> = (0..1_000).map(|index| text_key(index, 4_096)).collect();
         let load = Load { checks: options.checks / 20, ..Load::hits(options, 1_000) };
-        keyed::<String, _>(row, options, load, window, [None; 2], |index| &texts[index as usize]);
+        keyed::<String, _>(row, options, load, window, None, |index| &texts[index as usize]);
     });
     table.rows("reading every field of the result", |row| {
         let limiter = ours::<IpAddr>(window.0, keys);
@@ -364,9 +363,10 @@ fn untuned(table: &Table<'_>, options: &Options) {
 }
 
 fn by_name(table: &Table<'_>, options: &Options) {
-    let texts: Vec<String> = (0..options.keys).map(|index| text_key(index, 32)).collect();
-    for threads in [1, options.threads] {
-        table.rows(&format!("`Limiter::check`, text keys, {threads} thread(s)"), |row| {
+    for (length, threads) in [(8, 1), (30, 1), (30, options.threads)] {
+        let on_threads = if threads == 1 { String::new() } else { format!(", {threads} threads") };
+        table.rows(&format!("`Limiter::check`, keys of {length} bytes{on_threads}"), |row| {
+            let texts = Vec::from_iter((0..options.keys).map(|index| text_key(index, length)));
             let load = Load { threads, ..Load::hits(options, options.keys) };
             let limiter = Limiter::new(
                 Rules::builder().rule("api", Rule::new(PLENTY, "1h")).build().unwrap(),

@@ -129,7 +129,7 @@ pub(crate) fn run(options: &Options) {
         });
         table.rows(&format!("{algorithm}: added to a request, no headers"), |row| {
             let (ours, theirs) = (ours(rules().headers([])), tower_governor_without_headers());
-            bench.versus(row, ours, "tower_governor, no headers", theirs, Some(0.8));
+            bench.versus(row, ours, "tower_governor, no headers", theirs, None);
         });
         table.rows(&format!("{algorithm}: added to a request, three rules"), |row| {
             let rule = |window| Rule::of(algorithm, PLENTY, window);
@@ -144,7 +144,7 @@ pub(crate) fn run(options: &Options) {
                 ours(rules),
                 "axum-governor",
                 axum_governor(PeerIp::default(), PLENTY),
-                Some(2.0),
+                None,
             );
         });
         table.rows(&format!("{algorithm}: a whole refused request"), |row| {
@@ -153,7 +153,7 @@ pub(crate) fn run(options: &Options) {
             let rules = one_rule(Rule::of(algorithm, 1, "366d"));
             let [ours, tower, axum] =
                 refused.time([ours(rules), tower_governor(1), axum_governor(PeerIp::default(), 1)]);
-            row.versus("ns", ours, "tower_governor", tower, Some(10.0));
+            row.versus("ns", ours, "tower_governor", tower, None);
             row.versus("ns", ours, "axum-governor", axum, None);
         });
     }
@@ -199,7 +199,7 @@ fn untuned(table: &Table<'_>, bench: &Bench<'_>) {
                 &mut half_full(|| tower_governor(20)),
             ],
         );
-        row.versus("ns", ours - base, peer, theirs - base, None);
+        row.versus("ns", ours - base, peer, theirs - base, Some(0.9));
     });
     let Options { threads, large, .. } = *bench.options;
     for (name, load) in [

@@ -1,6 +1,8 @@
-//! Tidegate beside its peers, on equal work in one run. docs/benchmarks.md explains each row.
+//! Tidegate beside its peers, on equal work in one run. docs/benchmarks.md has the method.
 
+mod comparison;
 mod distance;
+mod feature_costs;
 mod features;
 mod heap;
 mod keyed;
@@ -49,9 +51,9 @@ struct Options {
     /// The length of the soak
     #[arg(long, default_value_t = 10)]
     minutes: u64,
-    /// Draw the pictures in docs/ again
-    #[arg(long)]
-    pictures: bool,
+    /// Measure only the rows of docs/benchmarks.md, print its table, and draw the pictures in docs/
+    #[arg(long, conflicts_with_all = ["sections", "only", "keys", "large"])]
+    comparison: bool,
     /// Measure only the rows whose name has this text
     #[arg(long, default_value = "")]
     only: String,
@@ -100,9 +102,12 @@ fn main() {
             }
         }
     }
-    if options.pictures {
+    if options.comparison {
+        let measured = report::MEASURED.lock().unwrap();
+        let rows = comparison::rows(&measured);
+        comparison::print(&rows);
         let docs = tidegate_tests::repository().join("docs");
         pictures::algorithms(&docs.join("algorithms.svg")).unwrap();
-        pictures::ratios(&docs.join("benchmarks.svg"), &report::SCORES.lock().unwrap()).unwrap();
+        pictures::ratios(&docs.join("benchmarks.svg"), &rows).unwrap();
     }
 }

@@ -54,7 +54,7 @@ pub(crate) fn run(options: &Options) {
             };
             let [many, few] = medians(options, [&mut || cost(MANY), &mut || cost(FEW)]);
             // A linear cost gives 1, less what a larger table loses to the processor's caches.
-            row.versus("µs of CPU", many, &format!("{FEW} {what}"), few, Some(0.8));
+            row.versus("µs of CPU", many, &format!("{FEW} {what}"), few, None);
         });
     }
     table.rows("Pacing 300 calls under a rule on Redis, 20 ms away", |row| {

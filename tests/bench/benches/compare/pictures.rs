@@ -9,7 +9,7 @@ use plotters::{
 };
 use tidegate::{Algorithm, GlobalLimiter, ManualClock, Quota};
 
-use crate::report::Scored;
+use crate::report::Measured;
 
 type Drawn = Result<(), Box<dyn Error>>;
 
@@ -24,6 +24,7 @@ fn rows<'a, 'b>(
     labels: &[String],
     label_width: u32,
     (axis, range): (&str, Range<f64>),
+    tick: &dyn Fn(&f64) -> String,
 ) -> Result<
     ChartContext<'a, SVGBackend<'b>, Cartesian2d<RangedCoordf64, RangedCoordf64>>,
     Box<dyn Error>,
@@ -32,13 +33,12 @@ fn rows<'a, 'b>(
     let mut builder = ChartBuilder::on(area);
     builder.margin(16).x_label_area_size(44).y_label_area_size(label_width);
     let mut chart = builder.build_cartesian_2d(range.clone(), labels.len() as f64 - 0.5..-0.5)?;
-    let whole = |value: &f64| format!("{value}");
     chart
         .configure_mesh()
         .disable_mesh()
         .disable_y_axis()
         .x_desc(axis)
-        .x_label_formatter(&whole)
+        .x_label_formatter(tick)
         .label_style(FONT)
         .draw()?;
     let style = TextStyle::from(FONT).pos(Pos::new(HPos::Right, VPos::Center));
@@ -76,6 +76,7 @@ pub(crate) fn algorithms(path: &Path) -> Drawn {
             "Seconds. A limit of 10 a minute; a try each half second from 50 to 150; each mark passed.",
             45.0..155.0,
         ),
+        &f64::to_string,
     )?;
     chart.draw_series(
         [60.0, 120.0].map(|edge| PathElement::new([(edge, -0.5), (edge, 4.5)], PALE)),
@@ -92,33 +93,32 @@ pub(crate) fn algorithms(path: &Path) -> Drawn {
     Ok(area.present()?)
 }
 
-/// Each ratio that has a target, beside that target.
-pub(crate) fn ratios(path: &Path, scores: &[Scored]) -> Drawn {
-    const LONGEST: f64 = 6.0;
-    let labels: Vec<_> = scores.iter().map(|score| score.label.clone()).collect();
-    let area = SVGBackend::new(path, (960, 90 + 20 * scores.len() as u32)).into_drawing_area();
-    let mut chart = rows(
-        &area,
-        &labels,
-        510,
-        ("Times better than the peer. Marks are targets; bars stop at 6.", 0.0..LONGEST + 0.9),
-    )?;
-    for (row, score) in (0..).map(f64::from).zip(scores) {
-        let (length, target) = (score.ratio.min(LONGEST), score.target.min(LONGEST));
-        let colour = if score.is_met() { GOOD } else { SHORT };
+/// Each ratio as a bar from the line on which the two are level.
+pub(crate) fn ratios(path: &Path, measured: &[(&str, &Measured)]) -> Drawn {
+    // Positions are in doublings, so that a win and a loss of one size look alike.
+    const LONGEST: f64 = 3.0;
+    let label =
+        |(label, row): &(&str, &Measured)| format!("{label} / {}", row.peer).replace('`', "");
+    let labels: Vec<_> = measured.iter().map(label).collect();
+    let area = SVGBackend::new(path, (960, 90 + 22 * labels.len() as u32)).into_drawing_area();
+    let axis = "Left: the peer is better. Right: Tidegate is. Bars stop at 8×.";
+    let times = |doublings: &f64| format!("{}×", doublings.abs().exp2());
+    let mut chart = rows(&area, &labels, 410, (axis, -LONGEST - 0.9..LONGEST + 0.9), &times)?;
+    for (row, (_, measured)) in (0..).map(f64::from).zip(measured) {
+        let doublings = measured.ratio().log2();
+        let end = doublings.clamp(-LONGEST, LONGEST);
+        let (colour, side) = if end < 0.0 { (SHORT, HPos::Right) } else { (GOOD, HPos::Left) };
         chart.draw_series([Rectangle::new(
-            [(0.0, row - 0.32), (length, row + 0.32)],
+            [(0.0, row - 0.32), (end, row + 0.32)],
             colour.filled(),
         )])?;
-        chart.draw_series([PathElement::new(
-            [(target, row - 0.45), (target, row + 0.45)],
-            BLACK.stroke_width(2),
-        )])?;
         chart.draw_series([Text::new(
-            format!("{:.2}×", score.ratio),
-            (length.max(target) + 0.08, row - 0.3),
-            FONT,
+            format!("{:.2}×", doublings.abs().exp2()),
+            (end + 0.08_f64.copysign(end), row),
+            TextStyle::from(FONT).pos(Pos::new(side, VPos::Center)),
         )])?;
     }
+    chart
+        .draw_series([PathElement::new([(0.0, -0.5), (0.0, labels.len() as f64 - 0.5)], BLACK)])?;
     Ok(area.present()?)
 }

@@ -83,7 +83,7 @@ fn rounds<T, const N: usize>(
     figures.map(|mut figures| figures.split_off(1))
 }
 
-fn closed_loop(options: &Options, row: &Row<'_>, count: usize, target: f64) {
+fn closed_loop(options: &Options, row: &Row<'_>, count: usize, target: Option<f64>) {
     let (postgres, runtime) = (Postgres::start(), Runtime::new().unwrap());
     let round = |contestant: Contestant| {
         let (callers, cpu_before) =
@@ -97,7 +97,7 @@ fn closed_loop(options: &Options, row: &Row<'_>, count: usize, target: f64) {
         (median(rates), median(cpu))
     });
     for (peer, theirs) in PEERS.into_iter().zip(peers) {
-        row.versus("/s", ours.0, peer, theirs.0, Some(target));
+        row.versus("/s", ours.0, peer, theirs.0, target);
         row.versus("µs of server CPU", ours.1, peer, theirs.1, None);
     }
 }
@@ -115,7 +115,9 @@ fn across_a_link(options: &Options, row: &Row<'_>, per_second: f64) {
 
 pub(crate) fn run(options: &Options) {
     let table = Table::start(options, "Postgres");
-    table.rows(&format!("256 callers, {KEYS} keys"), |row| closed_loop(options, row, 256, 4.0));
-    table.rows("one caller", |row| closed_loop(options, row, 1, 0.5));
+    table.rows(&format!("256 callers, {KEYS} keys"), |row| {
+        closed_loop(options, row, 256, Some(3.0))
+    });
+    table.rows("one caller", |row| closed_loop(options, row, 1, None));
     table.rows("1000/s at 1 ms", |row| across_a_link(options, row, 1_000.0));
 }

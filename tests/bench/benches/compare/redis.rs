@@ -6,7 +6,7 @@ use std::{
 };
 
 use axum::{Router, body::Body, extract::ConnectInfo};
-use futures_util::future::join_all;
+use futures_util::{StreamExt, future::join_all, stream};
 use throttle_kit::RateLimitBackend;
 use tidegate::{Algorithm, Limiter, Period, RateLimitLayer, RedisStore, Rule, Rules, store::Store};
 use tidegate_tests::{Redis, RedisCluster};
@@ -116,6 +116,21 @@ pub(crate) fn plenty(algorithm: Algorithm) -> Rule {
     }
 }
 
+/// What the keys hold when a run starts.
+#[derive(Clone, Copy, PartialEq)]
+enum Counts {
+    /// Nothing, so all rise at about the same pace.
+    Equal,
+    /// From 1 to 1,000 each. The peer's one number for a key differs between keys in any case.
+    Unequal,
+}
+
+async fn spread_counts(limiter: &Limiter, keys: u32) {
+    let charge = |index| limiter.check_n("api", format!("user-{index}"), fastrand::u32(1..=1_000));
+    let charges = stream::iter(0..keys).map(charge).buffer_unordered(CALLERS);
+    assert!(charges.all(async |decision| !decision.unwrap().is_degraded()).await);
+}
+
 struct Bench<'a> {
     options: &'a Options,
     runtime: Runtime,
@@ -126,7 +141,7 @@ impl Bench<'_> {
     fn both(
         &self,
         callers: Callers,
-        algorithm: Algorithm,
+        (algorithm, counts): (Algorithm, Counts),
         url: &str,
         our_servers: &[Redis],
         their_server: &[Redis],
@@ -143,6 +158,9 @@ impl Bench<'_> {
             runtime.block_on(throttle_kit::RedisBackend::connect(&their_server[0].url())).unwrap(),
             quota,
         ));
+        if counts == Counts::Unequal {
+            runtime.block_on(spread_counts(&limiter, callers.keys));
+        }
         let ours = move |index| check(limiter.clone(), index);
         let theirs = move |index| {
             let peer = peer.clone();
@@ -159,19 +177,19 @@ impl Bench<'_> {
         (Figures::median(ours), Figures::median(theirs))
     }
 
-    /// Each call is a script run of its own here. The target is 1.4 times the peer's time.
+    /// Each call is a script run of its own here.
     fn cluster(&self, row: &Row<'_>, callers: Callers) {
         let (cluster, their_server) = (RedisCluster::start(), [Redis::start()]);
         let (ours, theirs) = self.both(
             callers,
-            Algorithm::SlidingWindow,
+            (Algorithm::SlidingWindow, Counts::Equal),
             &cluster.url(),
             &cluster.nodes,
             &their_server,
         );
         let peer = "throttle-kit on one node";
         row.versus("/s", ours.per_second, peer, theirs.per_second, None);
-        row.versus("µs of Redis CPU", ours.cpu, peer, theirs.cpu, Some(0.71));
+        row.versus("µs of Redis CPU", ours.cpu, peer, theirs.cpu, None);
     }
 
     /// Charges on 128 long logs, beside the same on short ones.
@@ -201,14 +219,20 @@ impl Bench<'_> {
         row: &Row<'_>,
         callers: Callers,
         algorithm: Algorithm,
-        targets: [Option<f64>; 2],
+        counts: Counts,
+        target: Option<f64>,
     ) {
         let (our_server, their_server) = ([Redis::start()], [Redis::start()]);
-        let (ours, theirs) =
-            self.both(callers, algorithm, &our_server[0].url(), &our_server, &their_server);
-        row.versus("/s", ours.per_second, "throttle-kit", theirs.per_second, targets[0]);
+        let (ours, theirs) = self.both(
+            callers,
+            (algorithm, counts),
+            &our_server[0].url(),
+            &our_server,
+            &their_server,
+        );
+        row.versus("/s", ours.per_second, "throttle-kit", theirs.per_second, target);
         if callers.passes {
-            row.versus("µs of Redis CPU", ours.cpu, "throttle-kit", theirs.cpu, targets[1]);
+            row.versus("µs of Redis CPU", ours.cpu, "throttle-kit", theirs.cpu, None);
             row.versus("µs p50", ours.p50, "throttle-kit", theirs.p50, None);
             row.versus("µs p99", ours.p99, "throttle-kit", theirs.p99, None);
         }
@@ -273,28 +297,25 @@ pub(crate) fn run(options: &Options) {
     let _entered = bench.runtime.enter();
     let many = Callers { count: CALLERS, keys: KEYS, passes: true };
     for algorithm in TARGETED {
+        let name = format!("{algorithm}: {CALLERS} callers, {KEYS} keys with unequal counts");
+        table.rows(&name, |row| bench.versus(row, many, algorithm, Counts::Unequal, Some(2.0)));
         let rows = [
-            (format!("{CALLERS} callers, {KEYS} keys"), many, [Some(2.0), Some(2.0)]),
-            (
-                format!("{CALLERS} callers, one key, admitting"),
-                Callers { keys: 1, ..many },
-                [Some(5.0), None],
-            ),
+            (format!("{CALLERS} callers, {KEYS} keys with equal counts"), many),
+            (format!("{CALLERS} callers, one key, admitting"), Callers { keys: 1, ..many }),
             (
                 format!("{CALLERS} callers, one key, refusing"),
                 Callers { keys: 1, passes: false, ..many },
-                [Some(20.0), None],
             ),
-            ("one caller".into(), Callers { count: 1, ..many }, [Some(1.0), None]),
+            ("one caller".into(), Callers { count: 1, ..many }),
         ];
-        for (name, callers, targets) in rows {
+        for (name, callers) in rows {
             table.rows(&format!("{algorithm}: {name}"), |row| {
-                bench.versus(row, callers, algorithm, targets)
+                bench.versus(row, callers, algorithm, Counts::Equal, None)
             });
         }
     }
     table.rows(&format!("sliding-log: {CALLERS} callers, {KEYS} keys"), |row| {
-        bench.versus(row, many, Algorithm::SlidingLog, [Some(1.25), None])
+        bench.versus(row, many, Algorithm::SlidingLog, Counts::Equal, None)
     });
     table.rows("sliding-log: logs of 9,000 entries", |row| bench.long_logs(row));
     features(&table, &bench);

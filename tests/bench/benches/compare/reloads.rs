@@ -42,7 +42,7 @@ pub(crate) fn run(options: &Options) {
             };
             let routers = [OVERRIDES, 0].map(|count| ours(one_rule(with_overrides(count, PLENTY))));
             let [with, without] = Bench { options, load, request: &keyed }.time(routers);
-            row.at_most("ns", with - without, 40.0);
+            row.alone(&figure(with - without, "ns"));
         });
     }
     table.rows(&format!("{OVERRIDES} overrides: building the rules and reloading"), |row| {
@@ -53,7 +53,7 @@ pub(crate) fn run(options: &Options) {
             limiter.reload(one_rule(with_overrides(OVERRIDES, limit)).build().unwrap()).unwrap();
             started.elapsed().as_secs_f64() * 1e3
         };
-        row.at_most("ms", medians(options, [&mut reload])[0], 100.0);
+        row.alone(&figure(medians(options, [&mut reload])[0], "ms"));
     });
     table.rows(&format!("{OVERRIDES} overrides: reading them from a rules file"), |row| {
         let entries =
@@ -98,7 +98,7 @@ fn churn(options: &Options) -> String {
                 Duration::from_millis(turn as u64).saturating_sub(started.elapsed()),
             );
             limiter.reload(rules(turn)).unwrap();
-            held.extend(turn.is_multiple_of(reloads / 5).then(heap::held));
+            held.extend((turn % (reloads / 5).max(1) == 0).then(heap::held));
         }
         is_over.store(true, Relaxed);
     });

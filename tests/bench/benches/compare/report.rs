@@ -1,40 +1,50 @@
 //! Markdown tables.
 
-use std::sync::Mutex;
+use std::{cell::Cell, sync::Mutex};
 
-use crate::Options;
+use crate::{Options, comparison};
 
-/// Every ratio so far that has a target.
-pub(crate) static SCORES: Mutex<Vec<Scored>> = Mutex::new(Vec::new());
+/// Every row so far that has a peer.
+pub(crate) static MEASURED: Mutex<Vec<Measured>> = Mutex::new(Vec::new());
 
-pub(crate) struct Scored {
-    pub(crate) label: String,
-    pub(crate) ratio: f64,
-    pub(crate) target: f64,
+pub(crate) struct Measured {
+    pub(crate) work: String,
+    pub(crate) unit: String,
+    pub(crate) ours: f64,
+    pub(crate) peer: String,
+    pub(crate) theirs: f64,
 }
 
-impl Scored {
-    /// To the two decimals that are printed.
-    pub(crate) fn is_met(&self) -> bool {
-        (self.ratio * 100.0).round() >= (self.target * 100.0).round()
+impl Measured {
+    /// Above 1 where Tidegate is better. A figure in `/s` is better when larger, any other when smaller.
+    pub(crate) fn ratio(&self) -> f64 {
+        if self.unit == "/s" { self.ours / self.theirs } else { self.theirs / self.ours }
     }
 }
 
-/// A table whose ratios are above 1 where Tidegate is better.
-pub(crate) struct Table<'a>(&'a Options);
+pub(crate) struct Table<'a> {
+    options: &'a Options,
+    /// Printed before the first row.
+    title: Cell<Option<String>>,
+}
 
 impl<'a> Table<'a> {
     pub(crate) fn start(options: &'a Options, title: &str) -> Self {
-        println!("\n### {title}\n\n| Work | Tidegate | Peer | Its figure | Ratio | Target |");
-        println!("|---|--:|---|--:|--:|--:|");
-        Self(options)
+        Self { options, title: Cell::new(Some(title.into())) }
     }
 
-    /// Measures and prints the rows of `work`, unless `--only` leaves them out.
+    /// Measures and prints the rows of `work`, unless the options leave them out.
     pub(crate) fn rows(&self, work: &str, measure: impl FnOnce(&Row<'_>)) {
-        if work.contains(&self.0.only) {
-            measure(&Row(work));
+        if !work.contains(&self.options.only)
+            || (self.options.comparison && !comparison::quotes(work))
+        {
+            return;
         }
+        if let Some(title) = self.title.take() {
+            println!("\n### {title}\n\n| Work | Tidegate | Peer | Its figure | Ratio | Target |");
+            println!("|---|--:|---|--:|--:|--:|");
+        }
+        measure(&Row(work));
     }
 }
 
@@ -47,7 +57,7 @@ pub(crate) fn figure(value: f64, unit: &str) -> String {
 }
 
 impl Row<'_> {
-    /// Ours beside a peer's. A figure in `/s` is better when larger, any other when smaller.
+    /// Ours beside a peer's, with the least ratio that we aim for.
     pub(crate) fn versus(
         &self,
         unit: &str,
@@ -56,17 +66,14 @@ impl Row<'_> {
         theirs: f64,
         target: Option<f64>,
     ) {
-        let ratio = if unit == "/s" { ours / theirs } else { theirs / ours };
+        let row =
+            Measured { work: self.0.into(), unit: unit.into(), ours, peer: peer.into(), theirs };
+        let ratio = row.ratio();
+        MEASURED.lock().unwrap().push(row);
         let verdict = target.map(|target| {
-            let detail = if unit.contains(' ') { format!(" ({unit})") } else { String::new() };
-            let score = Scored {
-                label: format!("{} / {peer}{detail}", self.0).replace('`', ""),
-                ratio,
-                target,
-            };
-            let verdict = format!("{target}×{}", if score.is_met() { "" } else { ", missed" });
-            SCORES.lock().unwrap().push(score);
-            verdict
+            // To the two decimals that are printed.
+            let is_met = (ratio * 100.0).round() >= (target * 100.0).round();
+            format!("{target}×{}", if is_met { "" } else { ", missed" })
         });
         let (ours, theirs, verdict) =
             (figure(ours, unit), figure(theirs, unit), verdict.unwrap_or_default());

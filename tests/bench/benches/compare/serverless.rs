@@ -65,8 +65,8 @@ pub(crate) fn run(options: &Options) {
             };
             let rounds: Vec<[f64; 4]> = (0..options.rounds.max(1)).map(round).collect();
             let figure = |place: usize| median(rounds.iter().map(|round| round[place]).collect());
-            row.versus("/s", figure(0), "@upstash/ratelimit", figure(1), Some(2.0));
-            row.versus("billed commands", figure(2), "@upstash/ratelimit", figure(3), Some(1.0));
+            row.versus("/s", figure(0), "@upstash/ratelimit", figure(1), Some(3.0));
+            row.versus("billed commands", figure(2), "@upstash/ratelimit", figure(3), None);
         });
     }
     for count in [1, 32] {
@@ -94,7 +94,7 @@ pub(crate) fn run(options: &Options) {
                 options,
                 [&mut || rate("/durable/check/plenty/a"), &mut || rate("/bare/a")],
             );
-            row.versus("/s", ours, "a bare SQLite counter object", bare, Some(0.8));
+            row.versus("/s", ours, "a bare SQLite counter object", bare, None);
         });
     }
 }

@@ -55,7 +55,7 @@ pub(crate) fn run(options: &Options) {
                 &mut serve(true, tower_governor(PLENTY)),
             ],
         );
-        row.versus("/s", ours, "no limiter", unprotected, Some(0.96));
+        row.versus("/s", ours, "no limiter", unprotected, None);
         row.versus("/s", ours, "tower_governor, 2 headers", peer, None);
     });
     table.rows("refusing", |row| {

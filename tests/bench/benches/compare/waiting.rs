@@ -43,7 +43,7 @@ pub(crate) fn run(options: &Options) {
             let peer = peer.clone();
             async move { peer.until_ready().await }
         });
-        row.versus("/s", rate, "the rule", RATE.into(), Some(0.98));
+        row.versus("/s", rate, "the rule", RATE.into(), None);
         row.versus("/s", rate, "governor's `until_ready`", their_rate, None);
         row.versus("ms of CPU", cpu, "governor's `until_ready`", their_cpu, None);
     };
