@@ -1,4 +1,6 @@
-//! The rows that docs/benchmarks.md quotes and draws.
+//! The rows that docs/benchmarks.md and the README quote.
+
+use std::{fs, io, path::Path};
 
 use crate::report::{Measured, figure};
 
@@ -74,12 +76,16 @@ pub(crate) fn rows(measured: &[Measured]) -> Vec<(&'static str, &Measured)> {
     QUOTED.iter().map(find).collect()
 }
 
-/// Prints the manual's table.
-pub(crate) fn print(rows: &[(&str, &Measured)]) {
-    println!("\n### Comparison\n\n| Work | Tidegate | Peer | Its figure | Ratio |");
-    println!("|---|--:|---|--:|--:|");
-    for (label, row) in rows {
-        let (ours, theirs) = (figure(row.ours, &row.unit), figure(row.theirs, &row.unit));
-        println!("| {label} | {ours} | {} | {theirs} | {:.2}× |", row.peer, row.ratio());
+/// Replaces each table row of `page` that starts with one of the labels.
+pub(crate) fn update(page: &Path, rows: &[(&str, &Measured)]) -> io::Result<()> {
+    let mut text = String::new();
+    for line in fs::read_to_string(page)?.lines() {
+        let measured = rows.iter().find(|(label, _)| line.starts_with(&format!("| {label} |")));
+        let new_line = measured.map(|(label, row)| {
+            let (ours, theirs) = (figure(row.ours, &row.unit), figure(row.theirs, &row.unit));
+            format!("| {label} | {ours} | {} | {theirs} | {:.2}× |", row.peer, row.ratio())
+        });
+        text.extend([new_line.as_deref().unwrap_or(line), "\n"]);
     }
+    fs::write(page, text)
 }

@@ -51,7 +51,7 @@ struct Options {
     /// The length of the soak
     #[arg(long, default_value_t = 10)]
     minutes: u64,
-    /// Measure only the rows of docs/benchmarks.md, print its table, and draw the pictures in docs/
+    /// Measure only what docs/benchmarks.md and the README quote, and update their tables and pictures
     #[arg(long, conflicts_with_all = ["sections", "only", "keys", "large"])]
     comparison: bool,
     /// Measure only the rows whose name has this text
@@ -105,8 +105,9 @@ fn main() {
     if options.comparison {
         let measured = report::MEASURED.lock().unwrap();
         let rows = comparison::rows(&measured);
-        comparison::print(&rows);
         let docs = tidegate_tests::repository().join("docs");
+        comparison::update(&docs.join("benchmarks.md"), &rows).unwrap();
+        comparison::update(&docs.join("../README.md"), &rows).unwrap();
         pictures::algorithms(&docs.join("algorithms.svg")).unwrap();
         pictures::ratios(&docs.join("benchmarks.svg"), &rows).unwrap();
     }
