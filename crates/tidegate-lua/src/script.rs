@@ -1,4 +1,5 @@
-//! The script's text, with only the algorithms that a run uses.
+//! The script's text, with only the algorithms that a run uses. Lua makes each function anew in each
+//! run, so on a Cluster, where a run has one call, the whole text would cost half as much again.
 
 use std::sync::OnceLock;
 

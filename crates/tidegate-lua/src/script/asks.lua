@@ -19,7 +19,6 @@ for index = 1, ask_count do
     capacity = ((((a1 * 64 + a2) * 64 + a3) * 64 + a4) * 64 + a5) * 64 + a6 - SIX_ZEROS,
     cost = ((((c1 * 64 + c2) * 64 + c3) * 64 + c4) * 64 + c5) * 64 + c6 - SIX_ZEROS,
     window = ((((((w1 * 64 + w2) * 64 + w3) * 64 + w4) * 64 + w5) * 64 + w6) * 64 + w7) * 64 + w8 - EIGHT_ZEROS,
-    rewrites = #keys > ask_count and {},
     -- A table that grows is copied, so the fields that are set below start as `false`.
     now = false, step = false,
     --#if windows

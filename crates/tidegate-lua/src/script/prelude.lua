@@ -1,6 +1,6 @@
 -- Runs a batch of calls as `Record::apply` would. wire.rs describes KEYS, ARGV and the reply.
 --
--- The source is this file, window.lua, bucket.lua, log.lua, asks.lua and run.lua, in that order. A
+-- The source is this file, window.lua, bucket.lua, log.lua, credit.lua, asks.lua and run.lua. A
 -- run gets the lines between `--#if` and `--#end` only if it uses one of the families of algorithms
 -- that are named after the `if`; see script.rs.
 --

@@ -36,25 +36,19 @@ for position = position, #program, 7 do
   -- What is to be written, and the key's new life in milliseconds unless it keeps its expiry.
   local value, text, life, is_new, appends = values[key], nil, nil, nil, nil
 
-  -- Many keys of a run are alike. For keys that one call alone uses, an ask keeps what it wrote:
-  -- `rewrites` maps a stored value to the new one, and `moves` does so for all but a bucket's end.
-  local rewrites, move = use == ONE_CALL and admitted and not met_foreign and ask.rewrites, nil
-  if rewrites then
-    -- Absent keys are all alike. So are windows with equal counts, since they share their edges.
-    text = rewrites[value]
-    if text and not value and op ~= TEST then values[key], life, is_new = '', ask.new_life, true end
-    --#if buckets
-    -- Buckets that differ only in their ends move alike, unless one is empty, full or due a new expiry.
-    move = value and ask.moves and ask.moves[sub(value, TIME_DIGITS + 1)]
-    local empty_at = move and tonumber(sub(value, 1, TIME_DIGITS))
-    if empty_at then
-      local span, by, to_expiry = empty_at - ask.now, move.by, move.grid - empty_at % move.grid
-      if span > 0 and span + by < ask.full_span and by < to_expiry and span + to_expiry > SECOND then
-        text = format(move.format, empty_at + by)
-      end
+  --#if buckets
+  -- Buckets that differ only in their ends move alike, unless one is empty, full or due a new expiry.
+  -- For keys that one call alone uses, an ask keeps in `moves` what it wrote for the rest of a value.
+  local is_alike = use == ONE_CALL and admitted and not met_foreign
+  local move = is_alike and value and ask.moves and ask.moves[sub(value, TIME_DIGITS + 1)]
+  local empty_at = move and tonumber(sub(value, 1, TIME_DIGITS))
+  if empty_at then
+    local span, by, to_expiry = empty_at - ask.now, move.by, move.grid - empty_at % move.grid
+    if span > 0 and span + by < ask.full_span and by < to_expiry and span + to_expiry > SECOND then
+      text = format(move.format, empty_at + by)
     end
-    --#end
   end
+  --#end
 
   if text then
     if op == TEST then text = nil else answered = answered + 1 end
@@ -118,7 +112,7 @@ for position = position, #program, 7 do
           -- writes that, or a client that peeks until it has room would never see its wait shorten.
           if written_at - now > CLOCK_TOLERANCE and not ask.has_supplied_time then
             local shift = written_at - now
-            rewrites, moved_from = false, false
+            moved_from = false
             if ask.carry_over then shift = shift - shift % ask.window end
             blocked_until, changed_by = math.max(0, blocked_until - shift), shift > 0 and ask
             if is_log then
@@ -135,11 +129,11 @@ for position = position, #program, 7 do
     end
 
     --#if windows
-    -- Only a key whose period may start now needs its own edges, which no other key shares.
+    -- Only a key whose period may start now needs its own edges.
     if ask.has_edges_by_item and spent_at and (spent_at <= now or first == 0) then
       local EDGES_LENGTH = 51
       local edges = string.sub(asks[ask_count + 2], answered * EDGES_LENGTH + 1, (answered + 1) * EDGES_LENGTH)
-      ask.period_end, rewrites = first_edge_after(edges, now), false
+      ask.period_end = first_edge_after(edges, now)
     end
     --#end
 
@@ -242,21 +236,13 @@ for position = position, #program, 7 do
           life, is_new = last_life_text, not expires_at
         end
 
-        -- Remember the write for keys that are alike.
-        if not (rewrites and ok) then -- This item is no example for others.
-        elseif is_new then
-          rewrites[false], ask.new_life = text, life
-        --#if windows
-        elseif step == window_step and not life then
-          rewrites[value] = text
-        --#end
         --#if buckets
-        elseif moved_from and op == CHARGE and not move then
+        if moved_from and is_alike and ok and op == CHARGE and not move and #keys > ask_count then
           ask.moves = ask.moves or {}
           ask.moves[sub(value, TIME_DIGITS + 1)] =
             { by = spent_at - moved_from, grid = grid, format = '%d' .. match(text, ' .*') }
-        --#end
         end
+        --#end
       end
     end
   end
