@@ -98,7 +98,7 @@ fn churn(options: &Options) -> String {
                 Duration::from_millis(turn as u64).saturating_sub(started.elapsed()),
             );
             limiter.reload(rules(turn)).unwrap();
-            held.extend((turn % (reloads / 5).max(1) == 0).then(heap::held));
+            held.extend(turn.is_multiple_of(reloads / 5).then(heap::held));
         }
         is_over.store(true, Relaxed);
     });
