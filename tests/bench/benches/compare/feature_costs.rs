@@ -2,12 +2,13 @@
 
 use std::hint::black_box;
 
-use tidegate::{Limiter, Period, Plan, RateLimitLayer, Rule, Terms};
+use axum::{Router, routing::get};
+use tidegate::{Limiter, Period, Plan, RateLimitLayer, Receipt, Receipts, Rule, Terms};
 
 use crate::{
     Options,
     features::{Call, limiter, plenty, round, sending},
-    layer::{PLENTY, bare, finished, one_rule, request},
+    layer::{PATH, PLENTY, bare, finished, one_rule, request},
     measure::{address, at_once, medians},
     report::Table,
 };
@@ -108,6 +109,21 @@ const CALLS: &[Pair<Call>] = &[
                 }
         })
     }),
+    ("`settle_on_drop`: a direct call", "`settle`", |keys, with| {
+        let Setup { limiter, .. } = Setup::new(plenty(), keys);
+        Box::new(move |index| {
+            let query = limiter.query("default", address(index % keys));
+            settle(at_once(query.cost(10).reserve()).unwrap(), with)
+        })
+    }),
+    ("`settle_on_drop`: a whole request", "`settle`", |keys, with| {
+        let Setup { limiter, .. } = Setup::new(plenty().cost(10), keys);
+        let handler = move |receipts: Receipts| async move {
+            assert!(settle(receipts.take("default").unwrap(), with));
+        };
+        let router = Router::new().route(PATH, get(handler)).layer(RateLimitLayer::new(limiter));
+        sending(finished(router), 200, move |index| request(address(index % keys)))
+    }),
     ("`peek` and `used`", "`peek` and `remaining`", |keys, with| {
         let Setup { limiter, .. } = Setup::new(plenty(), keys).charged();
         Box::new(move |index| {
@@ -116,6 +132,14 @@ const CALLS: &[Pair<Call>] = &[
         })
     }),
 ];
+
+fn settle(mut receipt: Receipt, on_drop: bool) -> bool {
+    if on_drop {
+        receipt.settle_on_drop(1);
+        return true;
+    }
+    at_once(receipt.settle(1)).is_ok()
+}
 
 pub(crate) fn run(options: &Options) {
     let table = Table::start(options, "What each feature adds");
