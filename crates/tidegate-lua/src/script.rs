@@ -1,4 +1,5 @@
-//! The script's text, with only the algorithms that a run uses.
+//! The script's text, with only the algorithms that a run uses. Lua makes each function anew in each
+//! run, so on a Cluster, where a run has one call, the whole text would cost half as much again.
 
 use std::sync::OnceLock;
 
@@ -47,7 +48,8 @@ impl Script {
         has_credits: bool,
         is_upstash: bool,
     ) -> &'static Self {
-        static SCRIPTS: [OnceLock<Script>; 2 * FOR_UPSTASH] = [const { OnceLock::new() }; _];
+        static SCRIPTS: [OnceLock<Script>; 2 * FOR_UPSTASH] =
+            [const { OnceLock::new() }; 2 * FOR_UPSTASH];
         let family = |algorithm: Algorithm| match algorithm {
             _ if algorithm.keeps_log() => LOGS,
             _ if algorithm.is_bucket() => BUCKETS,
