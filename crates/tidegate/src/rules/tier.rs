@@ -61,13 +61,18 @@ impl Tier {
     /// The quota of an override over `below`, with no billing day. What cannot apply there, such as
     /// a bucket's capacity over a window, is left out.
     pub(super) fn over(&self, below: &QuotaFields) -> Quota {
-        let fields = inherit(&self.fields, below);
-        counted_quota(fields.clone()).unwrap_or_else(|_| {
-            let QuotaFields { limit, window, period, in_flight, .. } = fields;
-            let plain = QuotaFields { limit, window, period, in_flight, ..QuotaFields::default() };
-            counted_quota(plain).unwrap_or(self.quota)
-        })
+        let rate_over_below = || inherit(&rate(self.fields.clone()), below);
+        counted_quota(inherit(&self.fields, below))
+            .or_else(|_| counted_quota(rate_over_below()))
+            // The algorithm below cannot count that rate, as when a sliding log would be too long.
+            .or_else(|_| counted_quota(rate(rate_over_below())))
+            .unwrap_or(self.quota)
     }
+}
+
+/// `fields` without the algorithm and its settings.
+fn rate(QuotaFields { limit, window, period, in_flight, .. }: QuotaFields) -> QuotaFields {
+    QuotaFields { limit, window, period, in_flight, ..QuotaFields::default() }
 }
 
 /// A limit of 0 has no quota, so it gets the one for a limit of 1.
