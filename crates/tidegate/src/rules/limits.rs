@@ -226,11 +226,11 @@ impl Limits {
             (quota, access, origin) = (from_code, Access::Counted, Origin::Code);
             day = from_code.named_billing_day().or(customers_day);
         }
-        if self.is_closed {
-            // The rule's own limit of 0 closes it for plans and code too.
-            (access, origin) = (Access::Closed, Origin::Rule);
-        }
         let (mut speaker, mut until) = (if plan.message.is_some() { base } else { 0 }, Micros::MAX);
+        if self.is_closed {
+            // The rule's own limit of 0 closes it for plans and code too, and no upgrade would help.
+            (access, origin, speaker) = (Access::Closed, Origin::Rule, 0);
+        }
         if let Some((top, tier)) = top.map(|top| (top, &self.tiers[top as usize])) {
             quota = match &claims.quota {
                 Some(from_code) => tier.over(&QuotaFields::of(from_code)),
