@@ -67,7 +67,12 @@ impl Past {
 
     /// When the counters of `limits`, which ended at `ended_at`, hold neither usage nor a penalty.
     pub(crate) fn forgets(&self, limits: &Limits, ended_at: Micros) -> Micros {
-        let spent_at = limits.quotas().map(|quota| spent_at(&quota, ended_at)).max();
+        let latest = |quota: Quota| match quota.period() {
+            // Each customer's period may have just begun, and none is an eighth longer than usual.
+            Some(_) => ended_at + quota.window_micros() / 8 * 9,
+            None => spent_at(&quota, ended_at),
+        };
+        let spent_at = limits.quotas().map(latest).max();
         self.penalties_end(spent_at.unwrap_or(ended_at))
     }
 
