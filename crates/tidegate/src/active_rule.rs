@@ -13,7 +13,7 @@ use crate::{
     carry_over::Past,
     charge::{Charge, Demand, Demands, Failure, Source},
     request::Plan,
-    rules::{Access, Choice, Claims, Limits, Policy},
+    rules::{Access, Choice, Claims, Limits, Origin, Policy},
     standing::Standing,
     telemetry::{self, RuleTelemetry, Verdict},
 };
@@ -192,7 +192,6 @@ impl ActiveRule {
             (demands.last_mut().expect("it was just added"), &self.policy.limits);
         let key_address = key.as_address();
         key.group_ipv6(self.policy.ipv6_prefix);
-        self.note_claims(&claims);
         if claims.is_relayed {
             // Anyone can send a forwarding header, so a proxy's override holds if it is the stricter.
             let address = key_address.filter(|&address| Some(address) != claims.address);
@@ -207,6 +206,10 @@ impl ActiveRule {
         let mut formers = Vec::new();
         let choice =
             limits.choose(key, &claims, || time.now(), |quota, at| formers.push((quota, at)));
+        // A plan that set the quota is one that the rule has, which spares a second look-up.
+        if choice.origin != Origin::Plan {
+            self.note_claims(&claims);
+        }
         (charge.quota, charge.ask.quota, charge.until) = (choice.quota, choice.quota, choice.until);
         (charge.access, charge.origin, charge.speaker) =
             (choice.access, choice.origin, choice.speaker);

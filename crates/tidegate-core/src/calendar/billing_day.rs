@@ -1,8 +1,6 @@
 //! When one customer's periods start.
 
-use std::sync::LazyLock;
-
-use super::zones;
+use super::{UTC, zones};
 use crate::{Algorithm, ConfigError, Micros, Quota};
 
 /// An anchor and a time zone, each optional and already parsed, to set on any calendar quota.
@@ -55,11 +53,10 @@ impl Quota {
     /// What a calendar quota has in place of the default anchor and zone.
     #[doc(hidden)]
     pub fn named_billing_day(&self) -> BillingDay {
-        static UTC: LazyLock<Option<u32>> = LazyLock::new(|| zones::find("UTC").ok());
         let Some(period) = self.period() else { return BillingDay::default() };
         BillingDay {
             anchor: Some(self.span).filter(|&anchor| anchor != period.default_anchor()),
-            zone: Some(self.span_extra).filter(|&zone| Some(zone) != *UTC),
+            zone: Some(self.span_extra).filter(|&zone| Ok(zone) != *UTC),
         }
     }
 

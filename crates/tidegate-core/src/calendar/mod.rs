@@ -4,7 +4,7 @@ mod billing_day;
 #[cfg_attr(not(feature = "calendar"), path = "no_zones.rs")]
 mod zones;
 
-use std::{cell::RefCell, time::Duration};
+use std::{cell::RefCell, sync::LazyLock, time::Duration};
 
 pub use billing_day::BillingDay;
 
@@ -12,6 +12,9 @@ use crate::{Algorithm, ConfigError, Micros, Quota, time::DAY};
 
 /// Each thread remembers the current period of up to this many schedules, in 48 KiB.
 const REMEMBERED_SCHEDULES: usize = 1 << 10;
+
+/// Looked up once, since an override or a closure may make a calendar quota for each request.
+static UTC: LazyLock<Result<u32, String>> = LazyLock::new(|| zones::find("UTC"));
 
 /// How often a calendar quota starts afresh.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -86,7 +89,7 @@ impl Quota {
     ///
     /// The limit is 0, or the feature `calendar` is off.
     pub fn calendar(limit: u32, period: Period) -> Result<Self, ConfigError> {
-        let zone = zones::find("UTC").map_err(|reason| ConfigError::new("period", reason))?;
+        let zone = UTC.clone().map_err(|reason| ConfigError::new("period", reason))?;
         let anchor = period.default_anchor();
         let window = Self::fixed_window(limit, Duration::from_micros(period.usual_length()))?;
         Ok(Self { algorithm: Algorithm::Calendar, span: anchor, span_extra: zone, ..window })

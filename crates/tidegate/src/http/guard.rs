@@ -54,7 +54,8 @@ impl Guard {
     }
 
     /// Charges `cost` to `key` under `rule`, at the quota of the request's plan. The rule's refunds
-    /// apply, and [`Receipts`](crate::Receipts) has its receipt. The key may be someone else's, so its numbers are sent only if the handler returns them.
+    /// apply, and [`Receipts`](crate::Receipts) has its receipt. The key may be someone else's, so
+    /// its numbers are sent only if the handler returns them.
     ///
     /// # Errors
     ///

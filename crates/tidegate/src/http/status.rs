@@ -29,9 +29,9 @@ use crate::{
 };
 
 impl RateLimitLayer {
-    /// A route that answers `GET …?rule=NAME` with the caller's own [`Decision`] as JSON, with `used`, under
-    /// this layer's key and the caller's plan. It spends nothing and is never cached. Any rule but
-    /// those in `rules` is a 404.
+    /// A route that answers `GET …?rule=NAME` with the caller's own [`Decision`] as JSON, with
+    /// `used`, under this layer's key and the caller's plan. It spends nothing and is never cached.
+    /// Any rule but those in `rules` is a 404.
     ///
     /// Add it after `.layer(…)`, so that a client with no quota left can still ask. This needs the
     /// feature `axum`.

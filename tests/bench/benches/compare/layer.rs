@@ -175,6 +175,7 @@ pub(crate) fn run(options: &Options) {
         };
         bench.versus(row, routed(100), "Tidegate with only those 3", routed(3), None);
     });
+    crate::billing::rows(&table, &bench);
     untuned(&table, &bench);
 }
 

@@ -1,5 +1,6 @@
 //! Tidegate beside its peers, on equal work in one run. docs/benchmarks.md explains each row.
 
+mod billing;
 mod distance;
 mod features;
 mod heap;
