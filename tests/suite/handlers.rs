@@ -237,3 +237,24 @@ async fn each_request_that_a_handler_splits_off_is_charged_by_an_inner_layer() {
     let app = Router::new().route("/", get(split)).layer(RateLimitLayer::new(limiter));
     assert_eq!(send(&app, request("/")).await.body, "[200, 200, 429]");
 }
+
+#[tokio::test]
+async fn an_upgrade_that_keeps_no_permit_is_warned_of_once() {
+    const UPGRADED: http::StatusCode = http::StatusCode::SWITCHING_PROTOCOLS;
+    let sockets = crate::support::Seen::default();
+    let keep = move |permit: tidegate::Permit| {
+        sockets.lock().unwrap().push(permit);
+        std::future::ready(UPGRADED)
+    };
+    for (rule, handler, expected, warnings) in [
+        (Rule::in_flight(2), get(UPGRADED), [101, 101, 101], 1),
+        (Rule::in_flight(2), get(keep), [101, 101, 429], 0),
+        (Rule::in_flight(2), get("ok"), [200, 200, 200], 0),
+        (Rule::new(9, "1m"), get(UPGRADED), [101, 101, 101], 0),
+    ] {
+        let (log, limiter) = (crate::support::Log::capture(), Site::default().limiter(api(rule)));
+        let app = Router::new().route("/", handler).layer(RateLimitLayer::new(limiter));
+        assert_eq!(statuses(&app, ["/"; 3].map(request)).await, expected);
+        assert_eq!([log.count("WARN"), log.count("the `Permit` extractor")], [warnings; 2]);
+    }
+}

@@ -6,11 +6,13 @@ use axum::{
 };
 use http::HeaderValue;
 use serde_json::json;
-use tidegate::{BodyStyle, Decision, Error, HeaderStyle, RateLimitLayer, Rule, Rules, WhenFull};
+use tidegate::{
+    BodyStyle, Decision, Error, HeaderStyle, KeyBy, RateLimitLayer, Rule, Rules, WhenFull,
+};
 use tower::ServiceExt;
 use tower_http::cors::CorsLayer;
 
-use crate::support::{Reply, Site, api, from, request, send, statuses};
+use crate::support::{Reply, Site, api, assert_bad_field, from, request, send, statuses};
 
 const AWKWARD: &str = "Say \"stop\"\\\r\nX-Evil: 1\0 größe 100% \u{2028}";
 
@@ -34,6 +36,53 @@ async fn the_default_refusal() {
     assert_eq!(reply.limit_remaining_reset(), ["1", "0", "1800000061"]);
     let others = ["retry-after", "cache-control", "content-type"].map(|name| reply.header(name));
     assert_eq!(others, ["48", "no-store", "application/json"]);
+}
+
+#[tokio::test]
+async fn a_rules_status_is_that_of_its_refusal_in_every_protocol() {
+    for (status, title, grpc, connect) in [
+        (402, "Payment Required", "8", "resource_exhausted"),
+        (403, "Forbidden", "7", "permission_denied"),
+        (429, "Too Many Requests", "8", "resource_exhausted"),
+        (503, "Service Unavailable", "14", "unavailable"),
+        (599, "Refused", "8", "resource_exhausted"),
+    ] {
+        let file = format!("[rules.api]\nlimit = 1\nwindow = '1m'\nstatus = {status}");
+        let in_file = Rules::from_toml(&file).unwrap().into_builder();
+        for rules in [api(Rule::new(1, "1m").status(status)), in_file] {
+            let reply = refusal(rules.clone(), request("/")).await;
+            assert_eq!((reply.status, reply.header("retry-after")), (status, "48"));
+            assert_eq!(reply.json(), json!({ "error": title, "rule": "api", "retryAfter": 48 }));
+            let problem =
+                refusal(rules.clone().body(BodyStyle::PROBLEM), request("/")).await.json();
+            assert_eq!((&problem["status"], &problem["title"]), (&json!(status), &json!(title)));
+
+            let call = request("POST /a.B/C").header("content-type", "application/grpc");
+            let reply = refusal(rules.clone(), call).await;
+            assert_eq!((reply.status, reply.header("grpc-status")), (200, grpc));
+            assert_eq!(reply.header("grpc-retry-pushback-ms"), "47500");
+            let call = request("POST /a.B/C").header("content-type", "application/json");
+            let reply = refusal(rules, call.header("connect-protocol-version", "1")).await;
+            assert_eq!((reply.status, &reply.json()["code"]), (status, &json!(connect)));
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_rules_status_is_for_its_refusals_alone() {
+    let keyed = Rule::new(1, "1m").status(403).key(KeyBy::header("x-api-key").required());
+    assert_eq!(send(&Site::default().app(api(keyed)), request("/")).await.status, 400);
+    let limiter = Site::default().limiter(api(Rule::new(1, "1m").status(403)));
+    assert_eq!(limiter.check_n("api", "key", 2).await.unwrap_err().status(), 403);
+}
+
+#[test]
+fn a_rules_status_is_an_error_status() {
+    for status in [0, 200, 399, 600, 65_536 + 429] {
+        let fields = format!("limit = 1\nwindow = '1m'\nstatus = {status}");
+        assert_bad_field(&fields, "status", "from 400 to 599");
+    }
+    assert_eq!(api(Rule::new(1, "1m").status(302)).build().unwrap_err().field(), "status");
 }
 
 #[tokio::test]

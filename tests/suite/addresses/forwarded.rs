@@ -116,6 +116,13 @@ async fn a_platform_that_announces_itself_is_believed_from_a_private_or_absent_p
     assert_eq!(log.count(&format!("is read from {header}")), 1);
     assert_eq!(send(&app, claim(from("192.0.2.1"))).await.body, "192.0.2.1");
     assert_eq!(send(&app, from("172.16.0.2")).await.body, "172.16.0.2");
+    // Railway's proxies are anywhere in 100.0.0.0/8, most of which is public.
+    let is_railway = std::env::var("RAILWAY_ENVIRONMENT_ID").is_ok();
+    for peer in ["100.12.0.2", "::ffff:100.12.0.2"] {
+        let client = if is_railway { "198.51.100.7" } else { "100.12.0.2" };
+        assert_eq!(send(&app, claim(from(peer))).await.body, client);
+    }
+    assert_eq!(send(&app, claim(from("101.0.0.1"))).await.body, "101.0.0.1");
     let turned_off = echo(rules.trusted_proxies([""; 0]));
     assert_eq!(send(&turned_off, claim(from("172.16.0.2"))).await.body, "172.16.0.2");
 }
