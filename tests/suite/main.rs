@@ -8,6 +8,7 @@ mod addresses;
 mod algorithms;
 mod alone;
 mod batching;
+mod billing;
 mod calendar;
 mod clocks;
 mod compiler_advice;
