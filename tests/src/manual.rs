@@ -12,7 +12,7 @@ pages! {
     algorithms "docs/algorithms.md"
     architecture "docs/architecture.md"
     benchmarks "docs/benchmarks.md"
-    calendar "docs/calendar.md"
+    billing "docs/billing.md"
     clients "docs/clients.md"
     from_tower_governor "docs/from-tower-governor.md"
     in_flight "docs/in-flight.md"
