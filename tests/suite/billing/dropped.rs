@@ -1,9 +1,6 @@
 //! Receipts that are dropped, as when a client hangs up on a stream.
 
-use std::{
-    convert::Infallible,
-    sync::{Arc, Mutex},
-};
+use std::convert::Infallible;
 
 use axum::{Router, body::Body, routing::get};
 use futures_util::{StreamExt, stream};
@@ -11,13 +8,13 @@ use tidegate::{EventKind, RateLimitLayer, Receipts};
 use tower::ServiceExt;
 
 use super::{ada, from_ada, from_the_20th, monthly, passes, used};
-use crate::support::{Site, api};
+use crate::support::{Seen, Site, api};
 
 on_each_store!(
     a_stream_that_is_cut_off_pays_for_what_it_sent,
     only_the_last_word_on_a_receipt_counts,
     a_drop_after_the_periods_end_refunds_nothing_to_the_next,
-    a_hook_hears_of_a_drop_with_the_use_after_it,
+    a_hook_hears_of_a_drop,
 );
 
 async fn a_stream_that_is_cut_off_pays_for_what_it_sent(site: Site) {
@@ -71,15 +68,17 @@ async fn a_drop_after_the_periods_end_refunds_nothing_to_the_next(site: Site) {
     }
 }
 
-async fn a_hook_hears_of_a_drop_with_the_use_after_it(site: Site) {
-    let (limiter, heard) = (site.limiter(api(monthly())), Arc::new(Mutex::new(Vec::new())));
-    let mut receipt = ada(&limiter, "pro").cost(1).reserve().await.unwrap();
+async fn a_hook_hears_of_a_drop(site: Site) {
+    let (limiter, heard) = (site.limiter(api(monthly())), Seen::default());
     let record = heard.clone();
     limiter.observe(move |it| {
         record.lock().unwrap().push((it.kind(), it.cost(), it.decision().used()))
     });
+    let mut receipt = ada(&limiter, "pro").cost(1).reserve().await.unwrap();
     receipt.settle_on_drop(850);
     drop(receipt);
-    limiter.flush().await.unwrap();
-    assert_eq!(*heard.lock().unwrap(), [(EventKind::Settled { charged: 1 }, 850, 850)]);
+    assert!(passes(ada(&limiter, "pro"), 2).await);
+    let [_, (kind, cost, _), next] = heard.lock().unwrap()[..] else { panic!("not three events") };
+    assert_eq!((kind, cost), (EventKind::Settled { charged: 1 }, 850));
+    assert_eq!(next, (EventKind::Allowed, 2, 852));
 }

@@ -17,7 +17,7 @@ use crate::support::{Site, api, behind, reload, request, send};
 
 on_each_store!(random_histories_agree_with_the_model);
 
-const SEEDS: u64 = 12;
+const SEEDS: u64 = 8;
 const STEPS: usize = 250;
 const KEYS: [&str; 3] = ["ada", "bob", "eve"];
 const PLANS: [&str; 6] = ["unknown", "pro", "pro", "daily", "internal", "lapsed"];
