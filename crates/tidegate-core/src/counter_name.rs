@@ -27,7 +27,7 @@ impl Quota {
     #[doc(hidden)]
     pub fn push_short_counter_name(&self, rule: &str, name: &mut String) {
         let window = self.window_micros();
-        let unit = UNITS.into_iter().find(|&(length, _)| window % length == 0);
+        let unit = UNITS.into_iter().find(|&(length, _)| matches!(window % length, 0));
         let (length, unit) = unit.unwrap_or((1, "us"));
         name.push(self.algorithm.initial());
         name.extend([itoa::Buffer::new().format(window / length), unit, ":", rule]);
