@@ -1,6 +1,7 @@
 //! Tidegate beside its peers, on equal work in one run. docs/benchmarks.md has the method.
 
 mod comparison;
+mod billing;
 mod distance;
 mod feature_costs;
 mod features;
