@@ -78,7 +78,7 @@ async fn a_hook_hears_of_a_drop(site: Site) {
     receipt.settle_on_drop(850);
     drop(receipt);
     assert!(passes(ada(&limiter, "pro"), 2).await);
-    let [_, (kind, cost, _), next] = heard.lock().unwrap()[..] else { panic!("not three events") };
-    assert_eq!((kind, cost), (EventKind::Settled { charged: 1 }, 850));
+    let [_, dropped, next] = heard.lock().unwrap()[..] else { panic!("not three events") };
+    assert_eq!(dropped, (EventKind::Settled { charged: 1 }, 850, 850));
     assert_eq!(next, (EventKind::Allowed, 2, 852));
 }

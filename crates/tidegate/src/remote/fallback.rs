@@ -67,9 +67,7 @@ impl Fallback<'_> {
     fn seed(&self, Demand { charge, .. }: &Demand, id: u64, now: Micros) {
         let table = &self.rules[charge.rule].table;
         if !charge.ask.quota.is_in_flight() && !table.holds(id, now) {
-            let mut record = self.remote.cache.last_record(id);
-            self.remote.backlog.apply(id, &mut record, now);
-            table.seed(id, &charge.ask.quota, record, now);
+            table.seed(id, &charge.ask.quota, self.remote.record(id, now).0, now);
         }
     }
 
@@ -106,18 +104,16 @@ impl Fallback<'_> {
     }
 
     fn refusal(&self, demand: &Demand, id: u64, now: Micros) -> Option<Reading> {
-        let (Charge { ask, source, .. }, Remote { cache, backlog, .. }) =
-            (&demand.charge, self.remote);
+        let Charge { ask, source, .. } = &demand.charge;
         if ask.shadow || *source != Source::Store {
             None
         } else if ask.quota.is_in_flight() {
             // On Workers the count is no proof, since a cancelled request may never drop its permit.
             let counts = runtime::CAN_SPAWN && ask.cost > 0;
             counts.then(|| self.run(Op::Peek, demand, ask.cost))?.filter(|reading| !reading.ok)
-        } else if backlog.len() > 0 {
-            let mut record = cache.last_record(id);
-            let is_over =
-                backlog.apply(id, &mut record, now) && !record.fits(&Ask::new(ask.quota, 0), now);
+        } else if self.remote.backlog.len() > 0 {
+            let (mut record, has_spending) = self.remote.record(id, now);
+            let is_over = has_spending && !record.fits(&Ask::new(ask.quota, 0), now);
             is_over.then(|| record.apply_one(Op::Peek, ask, true, now))
         } else {
             None

@@ -23,7 +23,7 @@ use correction::Correction;
 use fallback::Fallback;
 pub(crate) use lease::Lease;
 use smallvec::SmallVec;
-use tidegate_core::{Ask, Op, StoreError};
+use tidegate_core::{Ask, Micros, Op, Reading, Record, StoreError};
 use tidegate_memory::TimeSource;
 use tidegate_store::{Item, Store};
 
@@ -79,6 +79,19 @@ impl Remote {
         demand.charge.reading = refund.charge.reading;
     }
 
+    /// The counter `id` as the store last gave it with the backlog on top, and whether that has spending.
+    fn record(&self, id: u64, now: Micros) -> (Record, bool) {
+        let mut record = self.cache.last_record(id);
+        let has_spending = self.backlog.apply(id, &mut record, now);
+        (record, has_spending)
+    }
+
+    /// The reading that the store should give once it has heard the settlement of `charge`.
+    fn expected(&self, id: u64, charge: &Charge) -> Reading {
+        let (ask, now) = (Ask::new(charge.ask.quota, 0), self.store.time.now());
+        Reading { ok: true, ..self.record(id, now).0.apply_one(Op::Peek, &ask, true, now) }
+    }
+
     fn settling(&self, charge: &Charge, actual: u32) -> Correction {
         Correction::settling(charge, actual, self.store.time.now(), self.store.lead())
     }
@@ -96,10 +109,12 @@ impl Remote {
         }
         let target = Target::of(rules, demand);
         let local = Fallback { rules, ids: &[target.id], remote: self }.settle(demand, actual);
+        let id = target.id;
         let correcting = self.clone().correct(target, self.settling(&demand.charge, actual));
         demand.charge.ask.cost = actual;
         let stored = runtime::or_if_abandoned(correcting, drop).await;
-        demand.charge.reading = stored.or(local).unwrap_or(demand.charge.reading);
+        demand.charge.reading =
+            stored.or(local).unwrap_or_else(|| self.expected(id, &demand.charge));
     }
 
     /// [`Remote::settle`] with no wait, through the backlog.
@@ -109,12 +124,13 @@ impl Remote {
         demand: &mut Demand,
         actual: u32,
     ) {
-        let Charge { source, ask, reading, .. } = demand.charge;
+        let Charge { source, ask, .. } = demand.charge;
         if ask.cost != actual && (source == Source::Store || Correction::is_owed(&demand.charge)) {
             let target = Target::of(rules, demand);
             let local = Fallback { rules, ids: &[target.id], remote: self }.settle(demand, actual);
             self.owe_now(&target, self.settling(&demand.charge, actual));
-            demand.charge.reading = local.unwrap_or(reading);
+            demand.charge.reading =
+                local.unwrap_or_else(|| self.expected(target.id, &demand.charge));
         }
         demand.charge.ask.cost = actual;
     }

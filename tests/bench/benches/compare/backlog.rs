@@ -87,7 +87,8 @@ pub(crate) fn run(options: &Options) {
     let (table, runtime) = (Table::start(options, "The backlog"), Runtime::new().unwrap());
     table.rows("draining 100,000 counters at 5 ms", |row| {
         let rounds = Vec::from_iter((0..options.rounds.max(1)).map(|_| round(&runtime, options)));
-        let middle = |of: fn(&(Waits, Waits, f64, f64)) -> f64| median(rounds.iter().map(of).collect());
+        let middle =
+            |of: fn(&(Waits, Waits, f64, f64)) -> f64| median(rounds.iter().map(of).collect());
         row.at_most("s", middle(|it| it.2), 5.0);
         row.versus("ms p99", middle(|it| it.1.p99), "no backlog", middle(|it| it.0.p99), Some(0.5));
         row.alone(&format!("{:.0} MB in the outage", middle(|it| it.3)));

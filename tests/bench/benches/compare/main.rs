@@ -1,7 +1,8 @@
 //! Tidegate beside its peers, on equal work in one run. docs/benchmarks.md has the method.
 
-mod comparison;
+mod backlog;
 mod billing;
+mod comparison;
 mod distance;
 mod feature_costs;
 mod features;
@@ -73,6 +74,7 @@ enum Section {
     Socket,
     Redis,
     Distance,
+    Backlog,
     Postgres,
     Serverless,
     Waiting,
@@ -95,6 +97,7 @@ fn main() {
                 Section::Socket => socket::run(&options),
                 Section::Redis => redis::run(&options),
                 Section::Distance => distance::run(&options),
+                Section::Backlog => backlog::run(&options),
                 Section::Postgres => postgres::run(&options),
                 Section::Serverless => serverless::run(&options),
                 Section::Waiting => waiting::run(&options),
