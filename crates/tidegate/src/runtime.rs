@@ -9,14 +9,14 @@ use tidegate_core::BoxFuture;
 /// Awaits `work`. If the caller leaves first, the work ends in the background, and what it gained
 /// goes to `undo`.
 pub(crate) async fn or_if_abandoned<T: Send + 'static>(
-    work: impl Future<Output = T> + Send + 'static,
+    work: BoxFuture<'static, T>,
     undo: fn(T),
 ) -> T {
     let mut unfinished = Unfinished {
         work: None,
         finish: |work: BoxFuture<'static, T>| spawn_for_request(async move { undo(work.await) }),
     };
-    let ended = unfinished.work.insert(Box::pin(work)).await;
+    let ended = unfinished.work.insert(work).await;
     unfinished.work = None;
     ended
 }

@@ -3,7 +3,7 @@
 use std::{net::IpAddr, sync::Arc};
 
 use http::request::Parts;
-use tidegate_core::{ConfigError, Op, ToKey};
+use tidegate_core::{BoxFuture, ConfigError, Op, ToKey};
 
 use super::{
     decision::Decision,
@@ -112,19 +112,19 @@ impl Admission {
         let Some(op) = self.screen(op).filter(|_| !self.is_local(op)) else {
             return self.decide_now(op);
         };
-        let mut own = self.clone();
-        let deciding = async move {
-            let Snapshot { rules, backend, .. } = &*own.snapshot;
-            let remote = backend.remote.as_ref().expect("the counters are not local");
-            remote.run(op, rules, &mut own.demands).await?;
-            Ok(own)
-        };
-        let decided = match op {
-            Op::Charge => runtime::or_if_abandoned(deciding, Self::give_back).await,
-            _ => deciding.await,
-        };
-        self.demands = decided?.demands;
+        let undo = if op == Op::Charge { Self::give_back } else { drop };
+        self.demands = runtime::or_if_abandoned(self.clone().ask_store(op), undo).await?.demands;
         Ok(())
+    }
+
+    /// Boxed, so that the futures of calls in memory stay small.
+    fn ask_store(mut self, op: Op) -> BoxFuture<'static, Result<Self, Failure>> {
+        Box::pin(async move {
+            let Snapshot { rules, backend, .. } = &*self.snapshot;
+            let remote = backend.remote.as_ref().expect("the counters are not local");
+            remote.run(op, rules, &mut self.demands).await?;
+            Ok(self)
+        })
     }
 
     /// Undoes the charge of a request whose caller has left.

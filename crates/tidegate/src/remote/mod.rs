@@ -112,7 +112,7 @@ impl Remote {
         let id = target.id;
         let correcting = self.clone().correct(target, self.settling(&demand.charge, actual));
         demand.charge.ask.cost = actual;
-        let stored = runtime::or_if_abandoned(correcting, drop).await;
+        let stored = runtime::or_if_abandoned(Box::pin(correcting), drop).await;
         demand.charge.reading =
             stored.or(local).unwrap_or_else(|| self.expected(id, &demand.charge));
     }
