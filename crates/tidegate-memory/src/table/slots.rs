@@ -18,7 +18,7 @@ pub(super) struct Slots {
 impl Slots {
     /// Moves the keys to an array that `len` keys fill to at most 64%.
     pub(super) fn resize(&mut self, len: usize) {
-        let size = (len * 3).min((len + SPARE_SLOTS) * 25 / 16);
+        let size = (len * 6).min((len + SPARE_SLOTS) * 25 / 16);
         let old =
             std::mem::replace(self, Self { slots: vec![Slot::default(); size].into(), len: 0 });
         old.occupied_from(0).for_each(|slot| _ = self.insert(*slot));
@@ -34,7 +34,7 @@ impl Slots {
 
     /// The most keys that this array should hold: at most 80% of its size.
     pub(super) fn room(&self) -> usize {
-        (self.size() / 2).max((self.size() * 4 / 5).saturating_sub(SPARE_SLOTS))
+        (self.size() / 3).max((self.size() * 4 / 5).saturating_sub(SPARE_SLOTS))
     }
 
     /// The position at which the search for `id` starts.
