@@ -13,7 +13,10 @@ use tidegate_core::Key;
 use super::{
     Limiter, admission::Asker, builder::LimiterBuilder, decision::Decision, snapshot::Snapshot,
 };
-use crate::{charge::Demand, standing::Standing};
+use crate::{
+    charge::{Demand, Source},
+    standing::Standing,
+};
 
 pub(super) type Hook = Arc<dyn Fn(&Event<'_>) + Send + Sync>;
 
@@ -65,9 +68,21 @@ impl<'a> Event<'a> {
         &self.demand.key
     }
 
+    /// Whether text in the key may be a secret; see
+    /// [`RuleInfo::has_secret_keys`](crate::RuleInfo::has_secret_keys).
+    pub fn is_key_secret(&self) -> bool {
+        self.snapshot.policy(self.demand.charge.rule).has_secret_keys()
+    }
+
     /// The cost; see [`EventKind`].
     pub fn cost(&self) -> u32 {
         self.demand.charge.ask.cost
+    }
+
+    /// [`Decision::used`], without the work of a whole decision.
+    #[inline]
+    pub fn used(&self) -> u64 {
+        self.demand.charge.reading.used(&self.demand.charge.ask.quota)
     }
 
     /// Where the key stands afterwards.
@@ -76,9 +91,15 @@ impl<'a> Event<'a> {
         Decision::of(self.snapshot, Standing::of(&self.demand.charge))
     }
 
-    /// When it happened, on the clock that counted it.
+    /// When it happened, on the clock of [`Limiter::now`].
+    #[inline]
     pub fn time(&self) -> SystemTime {
-        SystemTime::UNIX_EPOCH + Duration::from_micros(self.demand.charge.reading.now)
+        // A charge in memory has just read that clock. A store has a clock of its own.
+        let now = match (self.kind, self.demand.charge.source) {
+            (EventKind::Allowed, Source::Memory) => self.demand.charge.reading.now,
+            _ => self.snapshot.backend.time.now(),
+        };
+        SystemTime::UNIX_EPOCH + Duration::from_micros(now)
     }
 
     /// The request, if a layer or a guard decided it.

@@ -77,7 +77,14 @@ impl RuleInfo {
 
     /// Whether text in its keys may be a secret. An identity, a path and a route are not.
     pub fn has_secret_keys(&self) -> bool {
-        !self.policy().key.as_ref().is_some_and(|parts| parts.iter().all(KeyPart::is_public))
+        self.policy().has_secret_keys()
+    }
+
+    /// What each part of its key is, in words such as `address`. A global rule has no parts. `None`
+    /// is a rule that takes its key from the layer or the call.
+    pub fn key_sources(&self) -> Option<Vec<String>> {
+        let parts = self.policy().key.as_deref()?;
+        Some(parts.iter().map(|part| part.source.to_string()).collect())
     }
 
     /// The key that an override with these `parts` names. Under a rule that is keyed by address, or
@@ -85,21 +92,36 @@ impl RuleInfo {
     ///
     /// # Errors
     ///
-    /// A part must be an address, and is not.
+    /// There are too few parts, the rule is global and there are any, or a part must be an address
+    /// and is not.
     pub fn key(&self, parts: &[impl AsRef<str>]) -> Result<Key, ConfigError> {
         let (own, mut key) = (self.policy().key.as_deref(), Key::default());
+        let unfit = |reason: String| Err(ConfigError::new("key", reason).in_rule(self.name()));
+        match own.map(<[_]>::len) {
+            Some(0) if !parts.is_empty() => return unfit("a global rule's key is []".into()),
+            // One source, such as an identity, can give several parts.
+            Some(least) if parts.len() < least => {
+                return unfit(format!("it needs {least} part(s), and has {}", parts.len()));
+            }
+            _ => {}
+        }
         for (place, part) in parts.iter().map(AsRef::as_ref).enumerate() {
             let is_address = own.map(|own| own.get(place).is_some_and(KeyPart::is_address));
             match (part.trim().parse::<IpAddr>(), is_address) {
                 (Ok(address), Some(true) | None) => address.append_to(&mut key),
                 (Err(_), Some(true)) => {
-                    let reason = format!("part {} must be one address", place + 1);
-                    return Err(ConfigError::new("key", reason).in_rule(self.name()));
+                    return unfit(format!("part {} must be one address", place + 1));
                 }
                 _ => part.append_to(&mut key),
             }
         }
         Ok(key)
+    }
+}
+
+impl Policy {
+    pub(crate) fn has_secret_keys(&self) -> bool {
+        !self.key.as_ref().is_some_and(|parts| parts.iter().all(KeyPart::is_public))
     }
 }
 
