@@ -23,4 +23,5 @@ tests/build-workers.sh
 cargo test --locked -- --include-ignored
 cargo test --locked -p tidegate-redis -p tidegate-vercel-kv --test without_tls
 npm test --prefix examples/react
+node --test tests/node/admin.test.js
 tests/check-packages.sh

@@ -9,6 +9,7 @@ macro_rules! pages {
 
 pages! {
     readme "README.md"
+    admin "docs/admin.md"
     algorithms "docs/algorithms.md"
     architecture "docs/architecture.md"
     benchmarks "docs/benchmarks.md"

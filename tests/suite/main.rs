@@ -5,6 +5,7 @@
 mod support;
 
 mod addresses;
+mod admin;
 mod algorithms;
 mod alone;
 mod batching;
@@ -22,6 +23,7 @@ mod distance;
 mod flaky_store;
 mod fuzz;
 mod handlers;
+mod hook;
 mod in_flight;
 mod keys;
 mod outages;

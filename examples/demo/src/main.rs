@@ -3,13 +3,20 @@
 mod donations;
 mod idempotency;
 
-use std::{error::Error, net::SocketAddr, path::PathBuf, process::ExitCode};
+use std::{env, error::Error, net::SocketAddr, path::PathBuf, process::ExitCode};
 
 use axum::Router;
 use clap::Parser;
 use tidegate::{Limiter, PostgresStore, RateLimitLayer, RedisStore, Rules, VercelKvStore};
+use tidegate_admin::Admin;
+
+const ADMIN_PATH: &str = "/_tidegate";
+const PASSWORD_VARIABLE: &str = "TIDEGATE_ADMIN_PASSWORD";
 
 /// A small donations API behind Tidegate.
+///
+/// The operator's page is at /_tidegate. Its password is TIDEGATE_ADMIN_PASSWORD, or else a random
+/// one that is printed.
 #[derive(Parser)]
 struct Options {
     /// Where to listen
@@ -42,17 +49,39 @@ async fn limiter(rules: Rules, store: &str) -> Result<Limiter, Box<dyn Error>> {
     Ok(limiter.build())
 }
 
+/// The admin password, and how to tell the user of it. One that they chose stays out of the output.
+fn admin_password() -> Result<(String, String), Box<dyn Error>> {
+    match env::var(PASSWORD_VARIABLE) {
+        Ok(password) => Ok((password, format!("from {PASSWORD_VARIABLE}"))),
+        Err(env::VarError::NotUnicode(_)) => {
+            Err(format!("{PASSWORD_VARIABLE} is not UTF-8").into())
+        }
+        Err(env::VarError::NotPresent) => {
+            let password = format!("{:016x}", getrandom::u64().map_err(|it| it.to_string())?);
+            Ok((password.clone(), password))
+        }
+    }
+}
+
 async fn serve(options: Options) -> Result<(), Box<dyn Error>> {
-    let app = match &options.config {
+    let (limiter, app) = match &options.config {
         Some(path) => {
             let limiter = limiter(Rules::from_file(path)?, &options.store).await?;
             let path = path.clone();
             // By name each time, so that a rename or a swapped symlink is followed too.
             limiter.reload_every("500ms", move || std::future::ready(Rules::from_file(&path)))?;
-            Router::new().fallback("ok\n").layer(RateLimitLayer::new(limiter))
+            (limiter.clone(), Router::new().fallback("ok\n").layer(RateLimitLayer::new(limiter)))
         }
-        None => donations::app(limiter(donations::rules()?, &options.store).await?),
+        None => {
+            let limiter = limiter(donations::rules()?, &options.store).await?;
+            (limiter.clone(), donations::app(limiter))
+        }
     };
+    let (password, password_hint) = admin_password()?;
+    let admin =
+        Admin::new(&limiter, password).map_err(|error| format!("{PASSWORD_VARIABLE}: {error}"))?;
+    // After the app's layers, so that no rule limits it.
+    let app = app.nest_service(ADMIN_PATH, admin.router());
     let listener = tokio::net::TcpListener::bind(&options.listen).await;
     let listener =
         listener.map_err(|error| format!("cannot listen on {}: {error}", options.listen))?;
@@ -61,6 +90,8 @@ async fn serve(options: Options) -> Result<(), Box<dyn Error>> {
     println!(
         "  for i in $(seq 12); do curl -si -X POST http://{address}/donations | head -1; done\n"
     );
+    println!("See who is limited at http://{address}{ADMIN_PATH}");
+    println!("Any user name; password {password_hint}");
     Ok(axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).await?)
 }
 

@@ -8,6 +8,8 @@ use tidegate_tests::{
     Postgres, Process, Redis, RedisCluster, RedisSentinel, RestFront, TOKEN, free_port,
 };
 
+const PASSWORD: &str = "open sesame";
+
 struct Demo {
     _process: Process,
     url: String,
@@ -17,6 +19,7 @@ struct Demo {
 fn command(arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_demo"));
     command.args(arguments).current_dir(env!("CARGO_MANIFEST_DIR")).stdout(Stdio::null());
+    command.env("TIDEGATE_ADMIN_PASSWORD", PASSWORD);
     command
 }
 
@@ -34,6 +37,13 @@ impl Demo {
 
     fn post(&self, path: &str) -> RequestBuilder {
         self.client.post(format!("{}{path}", self.url))
+    }
+
+    /// The body of a POST to one of the admin routes.
+    async fn admin(&self, route: &str, body: &'static str) -> String {
+        let request = self.post(&format!("/_tidegate/api/{route}")).basic_auth("", Some(PASSWORD));
+        let request = request.header("content-type", "application/json").body(body);
+        request.send().await.unwrap().text().await.unwrap()
     }
 }
 
@@ -92,6 +102,24 @@ async fn a_rules_file_guards_every_path_and_a_bad_one_is_named() {
 }
 
 #[tokio::test]
+async fn the_admin_page_is_outside_the_limits_and_opens_with_the_printed_password() {
+    let output = tempfile::NamedTempFile::new().unwrap();
+    let mut command = command(&["--config", "rules.toml"]);
+    let demo =
+        Demo::start(command.env_remove("TIDEGATE_ADMIN_PASSWORD").stdout(output.reopen().unwrap()));
+    assert_eq!(passed((0..110).map(|_| demo.post("/"))).await, 100);
+
+    let printed = std::fs::read_to_string(&output).unwrap();
+    let page = format!("{}/_tidegate", demo.url);
+    assert!(printed.contains(&page), "{printed}");
+    let password = printed.split_whitespace().last();
+    let pages = [page.clone(), format!("{page}/")];
+    let opened = pages.iter().map(|page| demo.client.get(page).basic_auth("anyone", password));
+    assert_eq!(passed(opened).await, 2);
+    assert_eq!(demo.client.get(&page).send().await.unwrap().status(), 401);
+}
+
+#[tokio::test]
 async fn a_rules_file_may_have_calendar_quotas() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let rules = "[rules.api]\nlimit = 3\nperiod = 'month'\ntime_zone = 'Asia/Tokyo'";
@@ -130,6 +158,10 @@ async fn four_processes_racing_on_one_key_admit_exactly_the_limit() {
             30,
             "{store}"
         );
+        let key = r#"{"key":"127.0.0.1"}"#;
+        assert!(demos[0].admin("usage", key).await.contains(r#""used":30"#), "{store}");
+        assert_eq!(demos[1].admin("rules/verification/reset", key).await, r#"{"found":true}"#);
+        assert!(!demos[2].admin("usage", key).await.contains(r#""used":30"#), "{store}");
     }
 }
 

@@ -1,5 +1,6 @@
 //! Tidegate beside its peers, on equal work in one run. docs/benchmarks.md has the method.
 
+mod admin;
 mod backlog;
 mod billing;
 mod comparison;
@@ -68,6 +69,7 @@ struct Options {
 enum Section {
     Memory,
     Layer,
+    Admin,
     Kinds,
     Reloads,
     Features,
@@ -91,6 +93,7 @@ fn main() {
             match section {
                 Section::Memory => keyed::run(&options),
                 Section::Layer => layer::run(&options),
+                Section::Admin => admin::run(&options),
                 Section::Kinds => kinds::run(&options),
                 Section::Reloads => reloads::run(&options),
                 Section::Features => features::run(&options),
