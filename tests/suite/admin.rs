@@ -149,6 +149,7 @@ async fn a_secret_is_masked_yet_its_row_can_be_opened_and_corrected() {
     assert_eq!(columns(&top, &["key", "used", "refused"]), expected);
     let whole = get(&open, "rules/api/top").await;
     assert_eq!(whole[1]["key"], "abcd");
+    assert_eq!(usage(&app, json!({ "key": top[2]["key"] })).await[0]["used"], 1);
     for row in top.as_array().unwrap() {
         let id = json!({ "id": row["id"] });
         assert_eq!(usage(&app, id.clone()).await[0]["used"], 1);
@@ -184,7 +185,7 @@ async fn a_correction_is_one_line_of_the_log_whatever_its_key() {
     let limiter = Site::default().limiter(api(by_identity(Rule::new(9, "1m"))));
     let body = json!({ "key": "a\nforged\u{1b}[31m", "amount": 4 });
     post(&admin(&limiter).router(), "rules/api/credit", body).await;
-    let line = r#"an operator made a credit rule="api" key="a\nforged\u001b[31m" amount=4"#;
+    let line = r#"an operator made a credit rule="api" key=["a\nforged\u{1b}[31m"] amount=4"#;
     assert_eq!((log.count(line), log.text().lines().count()), (1, 1), "{}", log.text());
 }
 

@@ -84,6 +84,7 @@ fn the_rules_in_force_can_be_read() {
         overrides = [{ key = ["acme", "192.0.2.1"], limit = 7 }]
     "#;
     let keyed = Rule::new(0, "1m").key(KeyBy::header("x-key")).manual().shadow();
+    let keyed = keyed.plan_async(|_| async { None });
     let rules = Rules::from_toml(file).unwrap().into_builder().rule("keyed", keyed);
     let [api, keyed] = &Site::default().limiter(rules).rules()[..] else { panic!("two rules") };
 
@@ -102,6 +103,7 @@ fn the_rules_in_force_can_be_read() {
         [rule.is_enabled(), rule.is_manual(), rule.is_shadow(), rule.has_secret_keys()]
     };
     assert_eq!([flags(api), flags(keyed)], [[true, false, false, false], [true; 4]]);
+    assert!(keyed.has_quota_from_code() && !api.has_quota_from_code());
     assert_eq!((keyed.quota(None), keyed.block_for()), (None, None));
 }
 

@@ -56,6 +56,7 @@ fn describe_rule(rule: &RuleInfo, context: &Context) -> Value {
         "name": rule.name(),
         "quota": rule.quota(None).map(describe_quota),
         "plans": Vec::from_iter(plans),
+        "quotaFromCode": rule.has_quota_from_code(),
         "overrides": rule.override_count(),
         "keyedBy": rule.key_sources(),
         "routes": rule.routes(),
@@ -106,7 +107,7 @@ pub(crate) async fn top(
     rows.sort_by_key(|row| (Reverse((measure(row), row.refused, row.used)), row.name.hash));
     let describe = |Row { name, used, refused }: &Row| {
         json!({
-            "key": shown_key::show(&name.key, name.is_secret && !context.shows_secret_keys),
+            "key": shown_key::json(&name.key, name.is_secret && !context.shows_secret_keys),
             "id": (!name.is_cut).then(|| format!("{:016x}", name.hash)),
             "used": used,
             "refused": refused,
@@ -116,7 +117,8 @@ pub(crate) async fn top(
 }
 
 /// A refused request is never charged, so nothing says how far its key would have gone. All of
-/// them count as refused under any limit, which makes `wouldRefuse` an upper bound.
+/// them count as refused under any limit, which makes `wouldRefuse` an upper bound, apart from
+/// the penalties that another limit would start.
 pub(crate) async fn what_if(
     State(context): State<Arc<Context>>,
     NamedRule(rule): NamedRule,

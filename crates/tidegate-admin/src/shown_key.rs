@@ -18,15 +18,20 @@ fn text(part: KeyPart<'_>) -> String {
     }
 }
 
-/// Text for a key of one part, and otherwise a list.
-pub(crate) fn show(key: &Key, is_masked: bool) -> Value {
-    let mut parts = Vec::from_iter(key.parts().map(|part| match part {
+/// Each part for an operator to read.
+pub(crate) fn parts(key: &Key, is_masked: bool) -> Vec<String> {
+    Vec::from_iter(key.parts().map(|part| match part {
         KeyPart::Address { address, prefix } if address.is_ipv6() && prefix < 128 => {
             format!("{address}/{prefix}")
         }
         KeyPart::Text(_) if is_masked => mask(&text(part)),
         _ => text(part),
-    }));
+    }))
+}
+
+/// Text for a key of one part, and otherwise a list.
+pub(crate) fn json(key: &Key, is_masked: bool) -> Value {
+    let mut parts = parts(key, is_masked);
     if parts.len() == 1 { parts.remove(0).into() } else { parts.into() }
 }
 

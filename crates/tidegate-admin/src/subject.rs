@@ -50,14 +50,25 @@ impl Subject {
         Ok(Self { parts, listed, plan })
     }
 
-    pub(crate) fn key(&self, rule: &RuleInfo) -> Result<Key, ConfigError> {
+    pub(crate) async fn key(&self, context: &Context, rule: &RuleInfo) -> Result<Key, ConfigError> {
         let written = rule.key(&self.parts);
-        match &self.listed {
-            Some(listed) if written.is_ok() || listed.rules.iter().any(|it| it == rule.name()) => {
-                Ok(listed.key.clone())
-            }
-            _ => written,
+        if let Some(listed) = &self.listed
+            && (written.is_ok() || listed.rules.iter().any(|name| name == rule.name()))
+        {
+            return Ok(listed.key.clone());
         }
+        // A client that lacks a header or an identity is counted by its address, and text never
+        // equals an address. So text that reads as one means whichever of the two is in use.
+        let (written, addressed) = (written?, with_addresses(&self.parts));
+        let means_address = addressed != written
+            && self.is_in_use(context, rule, &addressed).await
+            && !self.is_in_use(context, rule, &written).await;
+        Ok(if means_address { addressed } else { written })
+    }
+
+    async fn is_in_use(&self, context: &Context, rule: &RuleInfo, key: &Key) -> bool {
+        let peeked = self.query(context, rule, key).peek().await;
+        peeked.is_ok_and(|decision| decision.used() > 0 || !decision.is_allowed())
     }
 
     pub(crate) fn is_secret(&self, rule: &RuleInfo) -> bool {
@@ -101,6 +112,17 @@ fn ungrouped(key: &Key) -> Key {
         }
     }
     whole
+}
+
+fn with_addresses(parts: &[String]) -> Key {
+    let mut key = Key::default();
+    for part in parts {
+        match part.parse::<IpAddr>() {
+            Ok(address) => address.append_to(&mut key),
+            Err(_) => part.append_to(&mut key),
+        }
+    }
+    key
 }
 
 fn written_parts(key: Value) -> Result<Vec<String>, Problem> {

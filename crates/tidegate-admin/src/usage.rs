@@ -40,7 +40,7 @@ pub(crate) async fn look_up(State(context): State<Arc<Context>>, posted: Posted)
 async fn standing(context: &Context, rule: &RuleInfo, subject: &Subject) -> Value {
     // A global rule can be why any key is refused, so its one counter is shown for all.
     let is_global = rule.key_sources().is_some_and(|sources| sources.is_empty());
-    let key = match if is_global { Ok(Key::default()) } else { subject.key(rule) } {
+    let key = match if is_global { Ok(Key::default()) } else { subject.key(context, rule).await } {
         Ok(key) => key,
         Err(unfit) => return json!({ "rule": rule.name(), "skipped": unfit.to_string() }),
     };
@@ -71,7 +71,7 @@ pub(crate) async fn reset(
     posted: Posted,
 ) -> Answer {
     let subject = Subject::of(without_amount(posted)?, &context).await?;
-    let key = subject.key(&rule)?;
+    let key = subject.key(&context, &rule).await?;
     let outcome = subject.query(&context, &rule, &key).reset().await;
     log("reset", &rule, &subject, &key, None, outcome.as_ref().err());
     Ok(Json(json!({ "found": outcome? })))
@@ -86,7 +86,7 @@ pub(crate) async fn credit(
     let amount = body.amount.filter(|&amount| amount > 0);
     let amount = amount.ok_or_else(|| Problem::bad_input("amount: a credit needs one above 0"))?;
     let subject = Subject::of(body, &context).await?;
-    let key = subject.key(&rule)?;
+    let key = subject.key(&context, &rule).await?;
     let outcome = subject.query(&context, &rule, &key).credit(amount).await;
     log("credit", &rule, &subject, &key, Some(amount), outcome.as_ref().err());
     outcome?;
@@ -102,13 +102,13 @@ fn log(
     amount: Option<u32>,
     failure: Option<&tidegate::Error>,
 ) {
-    // As JSON, the key is quoted and its control characters are escaped.
-    let (key, rule) = (shown_key::show(key, subject.is_secret(rule)), rule.name());
+    // `Debug` quotes text and escapes its control characters, so a key cannot forge a line.
+    let (key, rule) = (shown_key::parts(key, subject.is_secret(rule)), rule.name());
     let plan = subject.plan.as_ref().map(Plan::name);
     match failure.map(ToString::to_string) {
-        None => tracing::info!(?rule, %key, plan, amount, "an operator made a {correction}"),
+        None => tracing::info!(?rule, ?key, plan, amount, "an operator made a {correction}"),
         Some(error) => {
-            tracing::warn!(?rule, %key, plan, amount, ?error, "an operator's {correction} failed");
+            tracing::warn!(?rule, ?key, plan, amount, ?error, "an operator's {correction} failed");
         }
     }
 }

@@ -258,7 +258,7 @@ function topTable(caption, rows, measure) {
   return el(
     "table",
     {},
-    el("caption", {}, caption),
+    el("caption", {}, caption, el("small", { class: "muted" }, " in the last hour")),
     el("thead", {}, el("tr", {}, ["Key", "Used", "Refused"].map((name) => el("th", { scope: "col" }, name)))),
     el("tbody", {}, rows.length ? rows.slice(0, TOP_ROWS).map(row) : nobody),
   );
@@ -271,12 +271,13 @@ function showWhatIf(rule, answer) {
   if (!requests) return show("what-if", muted("There are no requests to go by yet."));
   if (!input.value) return show("what-if", muted(`The most that any key had in use in the last hour was ${number(peak)}.`));
   const isHigher = refused > 0 && limit > (rule.quota?.capacity ?? 0);
-  const hasOtherTerms = rule.plans.length > 0 || rule.overrides > 0;
+  const hasOtherTerms = rule.plans.length > 0 || rule.overrides > 0 || rule.quotaFromCode;
   show(
     "what-if",
     `A limit of ${number(limit)}${hasOtherTerms ? " for every key" : ""} would have refused `,
     el("strong", {}, `${wouldRefuse ? "up to " : ""}${number(wouldRefuse)} of ${counted(requests, "request")}`),
     ` (${percent(wouldRefuse, requests)}), against ${number(refused)} now.`,
+    rule.blockFor && wouldRefuse > refused && muted(" Penalties would add to that."),
     isHigher && muted(" Nothing says how far refused keys would have gone; a shadow rule at this limit can."),
   );
 }
@@ -320,7 +321,6 @@ function standingRow(standing, now) {
   const rule = overview?.rules.find(({ name }) => name === standing.rule);
   const title = (...badges) => el("span", { class: "title" }, el("strong", {}, standing.rule), badges);
   if (standing.error) return el("li", {}, title(badge("bad", "Unknown")), el("span", { class: "wide bad" }, standing.error));
-  if (standing.skipped) return el("li", {}, title(), el("span", { class: "wide muted" }, "It counts another kind of key."));
   const [state, reason] = verdict(standing, rule, now);
   const { used, limit, quota } = standing;
   const action = (name, text) => {
@@ -343,6 +343,7 @@ function standingRow(standing, now) {
       {},
       el("p", {}, reason),
       el("p", { class: "muted" }, `Limit: ${quotaText(quota, limit === null)}, set by ${ORIGINS[standing.origin]}.`),
+      rule?.quotaFromCode && el("p", { class: "muted" }, "The app's code may give its requests another limit, which this cannot see."),
       !standing.allowed && standing.message && el("p", { class: "muted" }, `It is told: “${standing.message}”`),
       standing.degraded && el("p", { class: "bad" }, "The store did not answer, so this is only what this process knows."),
     ),
@@ -360,12 +361,14 @@ const loadSubject = latestOnly(async (isLatest) => {
   byId("standings").classList.toggle("is-stale", Boolean(usage.error));
   if (usage.error) return;
   show("subject-name", el("code", {}, subject.label), usage.plan && muted(` on plan ${usage.plan}`));
-  show("standings", usage.rules.map((standing) => standingRow(standing, usage.now)));
+  const skipped = usage.rules.filter((standing) => standing.skipped).map((standing) => standing.rule);
+  show("standings", usage.rules.map((standing) => !standing.skipped && standingRow(standing, usage.now)));
+  show("skipped", skipped.length > 0 && `Keyed in another way: ${skipped.join(", ")}`);
 });
 
 function openSubject(label, body) {
   subject = { label, body, opener: document.activeElement };
-  ["outcome", "subject-error", "standings"].forEach((id) => show(id));
+  ["outcome", "subject-error", "standings", "skipped"].forEach((id) => show(id));
   show("subject-name", el("code", {}, label));
   byId("subject").hidden = false;
   byId("subject-name").focus();

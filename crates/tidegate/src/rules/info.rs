@@ -45,6 +45,11 @@ impl RuleInfo {
         self.set.source.rules[self.index].1.plans.keys().map(String::as_str)
     }
 
+    /// Whether a closure can give a request another quota, which a query does not see.
+    pub fn has_quota_from_code(&self) -> bool {
+        self.policy().plan.is_some()
+    }
+
     /// How many overrides it has.
     pub fn override_count(&self) -> usize {
         self.policy().limits.override_count()
