@@ -271,13 +271,15 @@ function showWhatIf(rule, answer) {
   if (!requests) return show("what-if", muted("There are no requests to go by yet."));
   if (!input.value) return show("what-if", muted(`The most that any key had in use in the last hour was ${number(peak)}.`));
   const isHigher = refused > 0 && limit > (rule.quota?.capacity ?? 0);
+  const hasFixedEdges = ["fixed-window", "calendar"].includes(rule.quota?.algorithm);
   const hasOtherTerms = rule.plans.length > 0 || rule.overrides > 0 || rule.quotaFromCode;
   show(
     "what-if",
     `A limit of ${number(limit)}${hasOtherTerms ? " for every key" : ""} would have refused `,
     el("strong", {}, `${wouldRefuse ? "up to " : ""}${number(wouldRefuse)} of ${counted(requests, "request")}`),
     ` (${percent(wouldRefuse, requests)}), against ${number(refused)} now.`,
-    rule.blockFor && wouldRefuse > refused && muted(" Penalties would add to that."),
+    wouldRefuse > refused && !hasFixedEdges && muted(" Each refusal would leave room, so expect fewer."),
+    wouldRefuse > refused && rule.blockFor && muted(" Penalties are not counted."),
     isHigher && muted(" Nothing says how far refused keys would have gone; a shadow rule at this limit can."),
   );
 }

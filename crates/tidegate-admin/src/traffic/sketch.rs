@@ -5,7 +5,7 @@
 //! flood of one-off keys never displaces a heavy one, and no count is too high. Only a key whose
 //! count could be among the largest is copied.
 //!
-//! This runs for each request. The top-k crates hash a key several times, and cannot take a refund.
+//! It is written here because it must take refunds, and cost a request one hash and one cache line.
 
 use std::cmp::Reverse;
 
