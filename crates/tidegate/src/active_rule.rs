@@ -1,7 +1,7 @@
 //! A rule in one limiter: its counters in memory, and the demands that it makes of them.
 
 use std::sync::{
-    Arc, Mutex, PoisonError, RwLock,
+    Arc, LazyLock, Mutex, PoisonError, RwLock,
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
@@ -49,13 +49,16 @@ pub(crate) struct Seen {
     pub(crate) has_warned_of_missing_key: AtomicBool,
     pub(crate) late_lookups: LogThrottle,
     /// Quotas from code with another algorithm or window than the rule's. Each is another counter.
-    other_kinds: RwLock<Vec<Quota>>,
-    unknown_plans: RwLock<Vec<Plan>>,
+    other_kinds: Noted<Quota>,
+    unknown_plans: Noted<Plan>,
     /// How often the rule was reloaded. Only its newest settings may set the table's bounds.
     reloads: Mutex<u32>,
 }
 
-/// Adds `new` to a short list that is mostly read, and says whether it did.
+/// A short list that is mostly read, and takes no room until it is.
+type Noted<T> = LazyLock<Box<RwLock<Vec<T>>>>;
+
+/// Adds `new` to a list, and says whether it did.
 fn note<T: Clone>(
     list: &RwLock<Vec<T>>,
     most: usize,

@@ -47,7 +47,7 @@ fn memory_stays_flat_through_reloads() {
 fn a_dense_rules_file_is_an_error_within_a_gibibyte() {
     for item in ["{a=1},", "{a.a.a.a=1},", "[[]],", "1,"] {
         // The second size is close to the most that is parsed at all.
-        let items = [(15 << 20) / item.len(), (850 << 20) / if item == "1," { 208 } else { 6_000 }];
+        let items = [(15 << 20) / item.len(), (850 << 20) / if item == "1," { 268 } else { 6_000 }];
         for count in items {
             let file = format!("x = [{}]", item.repeat(count));
             let heap = allocation_counter::measure(|| drop(Rules::from_toml(&file).unwrap_err()));

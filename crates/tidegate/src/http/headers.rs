@@ -122,7 +122,7 @@ fn grpc_status(headers: &HeaderMap) -> Option<&[u8]> {
 
 impl Decision {
     /// The headers that the layer would send, in the rules' header styles. A shadow rule has
-    /// none, and neither has a request that `on_store_error = "allow"` let through uncounted.
+    /// none, and neither has a request that `on_store_error = "allow"` let through.
     pub fn headers(&self) -> HeaderMap {
         let mut headers = HeaderMap::new();
         self.write_headers(&mut headers);

@@ -15,7 +15,7 @@ use tidegate_store::{Item, lock};
 use super::{correction::Correction, lease::Stamp};
 use crate::telemetry;
 
-/// About 50 MB.
+/// About 30 MB.
 const MOST_COUNTERS: usize = 1 << 17;
 const SWEEP_INTERVAL: Micros = 1_000_000;
 

@@ -63,7 +63,7 @@ pub(super) fn check_size(bytes: usize) -> Result<(), ConfigError> {
 fn check_density(text: &str) -> Result<(), ConfigError> {
     let bytes_to_parse = |token: Token| match token.kind() {
         TokenKind::LeftCurlyBracket | TokenKind::LeftSquareBracket | TokenKind::Dot => 1_200,
-        TokenKind::Comma | TokenKind::Newline => 160,
+        TokenKind::Comma | TokenKind::Newline => 220,
         _ => 48_u64,
     };
     if Source::new(text).lex().map(bytes_to_parse).sum::<u64>() > 900 << 20 {

@@ -58,12 +58,17 @@ pub(crate) struct Limits {
     pub(crate) own: Quota,
     pub(crate) is_closed: bool,
     /// The rule's own, then its plans' and its overrides'. Most overrides say the same, and share one.
-    tiers: Vec<Tier>,
-    /// The whole terms of the rule and of each plan, for an override to stack on.
-    bases: Vec<QuotaFields>,
+    tiers: Box<[Tier]>,
     plans: HashMap<Box<str>, u32>,
+    overrides: Option<Box<Overrides>>,
+}
+
+#[derive(Default)]
+struct Overrides {
     /// By the fingerprint of a key or a range, so that a look-up is one read however long the key is.
-    overrides: HashMap<u64, u32>,
+    tiers: HashMap<u64, u32>,
+    /// For each tier, what an override there names, or else the whole terms for one to stack on.
+    fields: Vec<QuotaFields>,
     has_keys: bool,
     /// The prefix lengths of the ranges of IPv4 and of IPv6, longest first.
     prefix_lengths: [Vec<u8>; 2],
@@ -82,57 +87,7 @@ fn range_id(range: IpNet) -> u64 {
     SEED.hash_one(range.trunc())
 }
 
-impl Limits {
-    pub(super) fn new(
-        own: &Terms,
-        plans: &BTreeMap<String, Terms>,
-        overrides: &[(Target, Terms)],
-        ipv6_prefix: u8,
-    ) -> Result<Self, ConfigError> {
-        let tier = Tier::new(own, &[QuotaFields::default()])?;
-        let mut limits = Self {
-            own: tier.quota,
-            is_closed: tier.access == Some(Access::Closed),
-            bases: vec![tier.fields.clone()],
-            tiers: vec![tier],
-            plans: HashMap::default(),
-            overrides: HashMap::with_capacity_and_hasher(overrides.len(), Default::default()),
-            has_keys: false,
-            prefix_lengths: Default::default(),
-        };
-        for (name, terms) in plans {
-            limits.add_plan(name, terms).map_err(|error| in_plan(name, error))?;
-        }
-        let mut tier_of = HashMap::default();
-        for (place, (target, terms)) in overrides.iter().enumerate() {
-            let id = limits.add_target(target, ipv6_prefix).map_err(|it| in_override(place, it))?;
-            let next = limits.tiers.len() as u32;
-            let tier = *tier_of.entry(terms).or_insert(next);
-            if tier == next {
-                limits
-                    .tiers
-                    .push(Tier::new(terms, &limits.bases).map_err(|it| in_override(place, it))?);
-            }
-            if limits.overrides.insert(id, tier).is_some() {
-                let reason =
-                    format!("entry {} is for the same key or range as an earlier one", place + 1);
-                return Err(ConfigError::new("overrides", reason));
-            }
-        }
-        Ok(limits)
-    }
-
-    fn add_plan(&mut self, name: &str, terms: &Terms) -> Result<(), ConfigError> {
-        if terms.until.is_some() {
-            return Err(ConfigError::new("until", "only an override has one"));
-        }
-        let tier = Tier::new(terms, &self.bases[..1])?;
-        self.plans.insert(name.into(), self.tiers.len() as u32);
-        self.bases.push(inherit(&tier.fields, &self.bases[0]));
-        self.tiers.push(tier);
-        Ok(())
-    }
-
+impl Overrides {
     /// Notes that an override has such a target, and gives its fingerprint.
     fn add_target(&mut self, target: &Target, ipv6_prefix: u8) -> Result<u64, ConfigError> {
         match target {
@@ -155,6 +110,68 @@ impl Limits {
             }
         }
     }
+}
+
+impl Limits {
+    pub(super) fn new(
+        own: &Terms,
+        plans: &BTreeMap<String, Terms>,
+        overrides: &[(Target, Terms)],
+        ipv6_prefix: u8,
+    ) -> Result<Self, ConfigError> {
+        let (tier, own) = Tier::new(own, &[QuotaFields::default()])?;
+        let (mut tiers, mut fields, mut by_name) = (vec![tier], vec![own], HashMap::default());
+        for (name, terms) in plans {
+            let plan = match terms.until {
+                Some(_) => Err(ConfigError::new("until", "only an override has one")),
+                None => Tier::new(terms, &fields[..1]),
+            };
+            let (tier, named) = plan.map_err(|error| in_plan(name, error))?;
+            by_name.insert(name.as_str().into(), tiers.len() as u32);
+            fields.push(inherit(&named, &fields[0]));
+            tiers.push(tier);
+        }
+        let (bases, mut tier_of) = (tiers.len(), HashMap::default());
+        let mut found = Overrides { fields, ..Overrides::default() };
+        found.tiers.reserve(overrides.len());
+        for (place, (target, terms)) in overrides.iter().enumerate() {
+            let id = found.add_target(target, ipv6_prefix).map_err(|it| in_override(place, it))?;
+            let next = tiers.len() as u32;
+            let tier = *tier_of.entry(terms).or_insert(next);
+            if tier == next {
+                let (tier, named) = Tier::new(terms, &found.fields[..bases])
+                    .map_err(|it| in_override(place, it))?;
+                tiers.push(tier);
+                found.fields.push(named);
+            }
+            if found.tiers.insert(id, tier).is_some() {
+                let reason =
+                    format!("entry {} is for the same key or range as an earlier one", place + 1);
+                return Err(ConfigError::new("overrides", reason));
+            }
+        }
+        Ok(Self {
+            own: tiers[0].quota,
+            is_closed: tiers[0].access == Some(Access::Closed),
+            tiers: tiers.into(),
+            plans: by_name,
+            overrides: (!overrides.is_empty()).then(|| found.into()),
+        })
+    }
+
+    /// The tier of the override with the fingerprint `id`.
+    fn override_of(&self, id: u64) -> Option<u32> {
+        self.overrides.as_ref()?.tiers.get(&id).copied()
+    }
+
+    fn override_ids(&self) -> impl Iterator<Item = u64> {
+        self.overrides.iter().flat_map(|it| it.tiers.keys().copied())
+    }
+
+    /// All that the override of tier `top` says.
+    fn terms_of(&self, top: Option<u32>) -> Option<(&Tier, &QuotaFields)> {
+        Some((&self.tiers[top? as usize], &self.overrides.as_ref()?.fields[top? as usize]))
+    }
 
     /// Whether one quota holds for everyone.
     pub(crate) fn is_plain(&self) -> bool {
@@ -162,7 +179,7 @@ impl Limits {
     }
 
     pub(crate) fn has_ranges(&self) -> bool {
-        self.prefix_lengths.iter().any(|lengths| !lengths.is_empty())
+        self.overrides.iter().flat_map(|it| &it.prefix_lengths).any(|lengths| !lengths.is_empty())
     }
 
     pub(crate) fn plans(&self) -> impl ExactSizeIterator<Item = &str> {
@@ -174,7 +191,7 @@ impl Limits {
     }
 
     pub(crate) fn override_count(&self) -> usize {
-        self.overrides.len()
+        self.overrides.as_ref().map_or(0, |it| it.tiers.len())
     }
 
     pub(crate) fn message(&self, speaker: u32) -> Option<&str> {
@@ -190,13 +207,14 @@ impl Limits {
         now: impl Fn() -> Micros,
         mut ended: impl FnMut(Quota, Micros),
     ) -> Choice {
+        let Some(overrides) = &self.overrides else { return self.stack(claims, None) };
         let by_range = claims.address.into_iter().flat_map(|address| {
-            let lengths = &self.prefix_lengths[usize::from(address.is_ipv6())];
+            let lengths = &overrides.prefix_lengths[usize::from(address.is_ipv6())];
             lengths.iter().filter_map(move |&length| IpNet::new(address, length).ok().map(range_id))
         });
         let mut first = None;
-        for id in self.has_keys.then(|| key_id(key)).into_iter().chain(by_range) {
-            let Some(&tier) = self.overrides.get(&id) else { continue };
+        for id in overrides.has_keys.then(|| key_id(key)).into_iter().chain(by_range) {
+            let Some(&tier) = overrides.tiers.get(&id) else { continue };
             let choice = self.stack(claims, Some(tier));
             if choice.until < Micros::MAX && choice.until <= now() {
                 ended(choice.quota, choice.until);
@@ -231,11 +249,12 @@ impl Limits {
             // The rule's own limit of 0 closes it for plans and code too, and no upgrade would help.
             (access, origin, speaker) = (Access::Closed, Origin::Rule, 0);
         }
-        if let Some((top, tier)) = top.map(|top| (top, &self.tiers[top as usize])) {
+        if let Some((top, Overrides { fields, .. })) = top.zip(self.overrides.as_deref()) {
+            let (tier, named) = (&self.tiers[top as usize], &fields[top as usize]);
             quota = match &claims.quota {
-                Some(from_code) => tier.over(&QuotaFields::of(from_code)),
-                None if self.bases.len() == 1 => tier.quota,
-                None => tier.over(&self.bases[base as usize]),
+                Some(from_code) => tier.over(named, &QuotaFields::of(from_code)),
+                None if self.plans.is_empty() => tier.quota,
+                None => tier.over(named, &fields[base as usize]),
             };
             (access, origin, until) = (tier.access.unwrap_or(access), Origin::Override, tier.until);
             (day, speaker) = (tier.day.or(day), if tier.message.is_some() { top } else { speaker });
@@ -245,11 +264,10 @@ impl Limits {
 
     /// Whether some key may have another counter under `new`. `from_code` has the other quotas seen.
     pub(crate) fn moves_a_key(&self, new: &Self, from_code: &[Quota]) -> bool {
-        let is_same = |(old, now): &(Option<u32>, Option<u32>)| {
-            old.map(|it| &self.tiers[it as usize]) == now.map(|it| &new.tiers[it as usize])
-        };
-        let ids = self.overrides.keys().chain(new.overrides.keys());
-        let tiers = ids.map(|id| (self.overrides.get(id).copied(), new.overrides.get(id).copied()));
+        let is_same =
+            |&(old, now): &(Option<u32>, Option<u32>)| self.terms_of(old) == new.terms_of(now);
+        let ids = self.override_ids().chain(new.override_ids());
+        let tiers = ids.map(|id| (self.override_of(id), new.override_of(id)));
         let changed = HashSet::from_iter(tiers.filter(|pair| !is_same(pair)).chain([(None, None)]));
         let mut is_moved = false;
         let mut compare = |claims: Claims<'_>| {

@@ -15,7 +15,7 @@ pub enum OnStoreError {
     /// Apply the same rule in this process's memory, starting from what it last read in the store.
     #[default]
     Local,
-    /// Let the request pass, uncounted.
+    /// Let the request pass. A store with windows or a log hears of it afterwards.
     Allow,
     /// Answer 503 with `Retry-After`.
     Deny,
@@ -78,9 +78,9 @@ pub(crate) struct Policy {
     pub(crate) may_skip: bool,
     pub(crate) exempt_routes: RouteTable,
     pub(crate) exempt_addresses: Ranges,
-    pub(crate) exempt_when: Vec<Callback<OfRequest<bool>>>,
+    pub(crate) exempt_when: Box<[Callback<OfRequest<bool>>]>,
     pub(crate) refund_statuses: Box<[RangeInclusive<u16>]>,
-    pub(crate) refund_when: Vec<Callback<ResponseTest>>,
+    pub(crate) refund_when: Box<[Callback<ResponseTest>]>,
 }
 
 impl Policy {

@@ -20,8 +20,6 @@ pub(crate) enum Access {
 
 #[derive(PartialEq)]
 pub(crate) struct Tier {
-    /// What the tier names, but for its billing day.
-    pub(super) fields: QuotaFields,
     pub(super) day: BillingDay,
     /// `None` if the tier names no limit.
     pub(super) access: Option<Access>,
@@ -33,7 +31,11 @@ pub(crate) struct Tier {
 
 impl Tier {
     /// `terms`, which must make a quota over one of `below`. The rule's own fields come first there.
-    pub(super) fn new(terms: &Terms, below: &[QuotaFields]) -> Result<Self, ConfigError> {
+    /// Gives what they name too, but for their billing day.
+    pub(super) fn new(
+        terms: &Terms,
+        below: &[QuotaFields],
+    ) -> Result<(Self, QuotaFields), ConfigError> {
         let Terms { fields, is_unlimited, message, until } = terms;
         if message.as_ref().is_some_and(|message| message.len() > LONGEST_MESSAGE) {
             return Err(ConfigError::new(
@@ -55,14 +57,17 @@ impl Tier {
         day = fields.anchor.take().map_or(Ok(day), |anchor| day.anchor(&anchor))?;
         let until = until
             .map_or(Micros::MAX, |it| micros(it.duration_since(UNIX_EPOCH).unwrap_or_default()));
-        Ok(Self { fields, day, access, quota, message: message.as_deref().map(Into::into), until })
+        Ok((
+            Self { day, access, quota, message: message.as_deref().map(Into::into), until },
+            fields,
+        ))
     }
 
-    /// The quota of an override over `below`, with no billing day. What cannot apply there, such as
-    /// a bucket's capacity over a window, is left out.
-    pub(super) fn over(&self, below: &QuotaFields) -> Quota {
-        let rate_over_below = || inherit(&rate(self.fields.clone()), below);
-        counted_quota(inherit(&self.fields, below))
+    /// The quota of an override that has `named`, over `below` and with no billing day. What cannot
+    /// apply there, such as a bucket's capacity over a window, is left out.
+    pub(super) fn over(&self, named: &QuotaFields, below: &QuotaFields) -> Quota {
+        let rate_over_below = || inherit(&rate(named.clone()), below);
+        counted_quota(inherit(named, below))
             .or_else(|_| counted_quota(rate_over_below()))
             // The algorithm below cannot count that rate, as when a sliding log would be too long.
             .or_else(|_| counted_quota(rate(rate_over_below())))

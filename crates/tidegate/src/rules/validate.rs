@@ -92,13 +92,13 @@ pub(super) fn validate(name: &str, rule: &Rule, default_prefix: u8) -> Result<Po
         may_skip: !rule.enabled || exemptions > 0,
         exempt_routes,
         exempt_addresses: Ranges::parse("exempt_addresses", &rule.exempt_addresses)?,
-        exempt_when: rule.exempt_when.clone(),
+        exempt_when: rule.exempt_when.as_slice().into(),
         refund_statuses: rule
             .refund_statuses
             .iter()
             .map(|it| statuses(it))
             .collect::<Result<_, _>>()?,
-        refund_when: rule.refund_when.clone(),
+        refund_when: rule.refund_when.as_slice().into(),
     };
     check_key(name, policy.key.as_deref().unwrap_or_default());
     Ok(policy)

@@ -21,7 +21,7 @@ pub(crate) struct RouteTable {
     /// The root is first. Empty while there are no patterns.
     nodes: Vec<Node>,
     /// The most segments in any pattern.
-    depth: usize,
+    depth: u32,
 }
 
 /// Most nodes have one child or one route, and there are a few nodes for each rule.
@@ -72,7 +72,7 @@ impl RouteTable {
         if self.nodes.is_empty() {
             self.nodes.push(Node::default());
         }
-        self.depth = self.depth.max(path.split('/').count());
+        self.depth = self.depth.max(path.split('/').count().try_into().unwrap_or(u32::MAX));
         let mut at = 0;
         let mut texts = path[1..].split('/').peekable();
         while let Some(text) = texts.next() {
