@@ -177,7 +177,7 @@ fn maxmemory_reached() {
     load.until_no_call_waits();
     redis.run::<()>("CONFIG SET maxmemory 0");
     load.assert_recovers();
-    assert!(load.seen().iter().all(|seen| seen.used == seen.from_redis));
+    assert!(load.seen().iter().all(|seen| seen.used == seen.from_redis + seen.degraded));
 }
 
 #[test]

@@ -249,7 +249,11 @@ fn the_rules_files_in_the_manual_are_valid() {
     let mut files = 0;
     for page in fs::read_dir(tidegate_tests::repository().join("docs")).unwrap() {
         let path = page.unwrap().path();
-        for rest in fs::read_to_string(&path).unwrap().split("```toml\n").skip(1) {
+        if path.extension().is_none_or(|extension| extension != "md") {
+            continue;
+        }
+        let page = fs::read_to_string(&path).unwrap();
+        for rest in page.split("```toml\n").skip(1).filter(|it| !it.starts_with("[dependencies]")) {
             let file = rest.split_once("```").unwrap().0;
             Rules::from_toml(file).unwrap_or_else(|error| panic!("{path:?}: {error}"));
             files += 1;

@@ -7,7 +7,7 @@ use tidegate_core::{ConfigError, unwrap_ipv4};
 
 /// The first and last address of each range, in order and without overlaps.
 #[derive(Clone, Default)]
-pub(crate) struct Ranges(Vec<(IpAddr, IpAddr)>);
+pub(crate) struct Ranges(Box<[(IpAddr, IpAddr)]>);
 
 /// Reads a range or one address. One that only wraps IPv4 addresses becomes their range.
 pub(crate) fn parse_range(field: &str, text: &str) -> Result<IpNet, ConfigError> {

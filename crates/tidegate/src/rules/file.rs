@@ -166,7 +166,7 @@ fn read_rule(fields: Table) -> Result<Rule, ConfigError> {
         exempt_routes: fields.take("exempt_routes", list(text))?.unwrap_or_default(),
         exempt_addresses: fields.take("exempt_addresses", list(text))?.unwrap_or_default(),
         refund_statuses: fields.take("refund_statuses", list(text))?.unwrap_or_default(),
-        queue: fields.take("queue", queue)?,
+        queue: fields.take("queue", queue)?.map(Box::new),
         shadow: fields.take("shadow", flag)?.unwrap_or_default(),
         status: fields.take("status", number)?.map(|code| code.try_into().unwrap_or(u16::MAX)),
         on_store_error: fields.take("on_store_error", one_of(&on_store_error))?.unwrap_or_default(),

@@ -50,7 +50,7 @@ pub struct Rule {
     pub(super) refund_statuses: Vec<String>,
     pub(super) refund_when: Vec<Callback<ResponseTest>>,
     pub(super) block_for: Option<Result<Duration, String>>,
-    pub(super) queue: Option<(u32, Result<Duration, String>)>,
+    pub(super) queue: Option<Box<(u32, Result<Duration, String>)>>,
     pub(super) shadow: bool,
     pub(super) status: Option<u16>,
     pub(super) on_store_error: OnStoreError,
@@ -146,7 +146,7 @@ impl Rule {
     /// Lets up to `length` requests of each key wait for a permit, for at most `wait`. In one
     /// process they are served in order of arrival.
     pub fn queue(self, length: u32, wait: impl IntoDuration) -> Self {
-        Self { queue: Some((length, wait.into_duration())), ..self }
+        Self { queue: Some((length, wait.into_duration()).into()), ..self }
     }
 
     /// Opens a fixed window at a key's first charge, not on the clock; see [`Quota::from_first_use`].

@@ -105,7 +105,7 @@ pub(super) fn validate(name: &str, rule: &Rule, default_prefix: u8) -> Result<Po
 }
 
 fn queue(rule: &Rule, quota: &Quota) -> Result<Option<Queue>, ConfigError> {
-    let Some((length, wait)) = rule.queue.clone() else { return Ok(None) };
+    let Some((length, wait)) = rule.queue.as_deref().cloned() else { return Ok(None) };
     let invalid = |reason: &str| ConfigError::new("queue", reason);
     require(quota.is_in_flight(), "queue", "only a rule with `in_flight` has one")?;
     require(runtime::CAN_SPAWN, "queue", "on WebAssembly one request cannot wait for another")?;
