@@ -8,6 +8,9 @@ use crate::{
     rules::{Access, Origin},
 };
 
+/// Spends its ask's cost whether that fits or not.
+pub(crate) const SPEND: Op = Op::Settle { charged: 0, stamp: 0 };
+
 /// A charge, and the key whose counter it is for.
 #[derive(Clone)]
 pub(crate) struct Demand {
@@ -83,6 +86,11 @@ impl Charge {
     /// Lets the charge pass with no counter.
     pub(crate) fn exempt(&mut self, now: Micros) {
         (self.ask.cost, self.reading, self.source) = (0, Reading::untouched(now), Source::Exempt);
+    }
+
+    /// The operation that corrects this decided charge to another cost.
+    pub(crate) fn settlement(&self) -> Op {
+        Op::Settle { charged: self.ask.cost, stamp: self.reading.stamp(&self.ask.quota) }
     }
 
     /// Whether `op` goes to the counter. A limit of 0 refuses a charge with no look at it.

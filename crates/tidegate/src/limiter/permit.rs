@@ -4,12 +4,12 @@ use std::{fmt, slice, sync::Arc};
 
 use futures_util::future::join_all;
 use smallvec::SmallVec;
-use tidegate_core::{Micros, Op};
+use tidegate_core::Micros;
 
 use super::snapshot::Snapshot;
 use crate::{
     active_rule::run_in_memory,
-    charge::{Demand, Source},
+    charge::{Demand, SPEND, Source},
     remote::{Done, Lease},
 };
 
@@ -114,9 +114,9 @@ impl Permit {
 /// So that in an outage `on_store_error = "local"` starts from what this process holds. Gives the
 /// time, unless the table has no room.
 fn count_in_memory_too(snapshot: &Snapshot, demand: &Demand) -> Option<Micros> {
-    let (whatever_the_limit, mut copy) = (Op::Settle { charged: 0, stamp: 0 }, demand.clone());
+    let mut copy = demand.clone();
     let (rules, time) = (&snapshot.rules, &snapshot.backend.time);
-    run_in_memory(&whatever_the_limit, rules, slice::from_mut(&mut copy), time).ok()?;
+    run_in_memory(&SPEND, rules, slice::from_mut(&mut copy), time).ok()?;
     Some(copy.charge.reading.now)
 }
 

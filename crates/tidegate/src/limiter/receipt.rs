@@ -2,8 +2,6 @@
 
 use std::{fmt, slice, sync::Arc};
 
-use tidegate_core::{Ask, Op};
-
 use super::{
     admission::Admission, decision::Decision, error::Error, hook::EventKind, snapshot::Snapshot,
 };
@@ -101,8 +99,7 @@ impl Receipt {
                 remote.settle_later(rules, demand, actual);
                 continue;
             }
-            let Ask { quota, cost: charged, .. } = demand.charge.ask;
-            let op = Op::Settle { charged, stamp: demand.charge.reading.stamp(&quota) };
+            let op = demand.charge.settlement();
             demand.charge.ask.cost = actual;
             run_in_memory(&op, rules, slice::from_mut(demand), &backend.time)?;
         }

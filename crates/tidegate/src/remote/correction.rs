@@ -2,10 +2,7 @@
 
 use tidegate_core::{Algorithm, Ask, Micros, Op, Quota, Reading, Record, Usage};
 
-use crate::charge::{Charge, Source};
-
-/// Spends its ask's cost whether that fits or not.
-pub(super) const SPEND: Op = Op::Settle { charged: 0, stamp: 0 };
+use crate::charge::{Charge, SPEND, Source};
 
 /// Where no window's edges part them, the spending of this share of a window merges.
 const SLOTS: u64 = 16;

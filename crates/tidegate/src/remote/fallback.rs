@@ -91,10 +91,8 @@ impl Fallback<'_> {
 
     /// Settles the one demand's charge at `actual`, if its counter is here.
     pub(super) fn settle(&self, demand: &Demand, actual: u32) -> Option<Reading> {
-        let Charge { ask, reading, .. } = &demand.charge;
-        let op = Op::Settle { charged: ask.cost, stamp: reading.stamp(&ask.quota) };
         self.holds(demand, self.ids[0], self.remote.store.time.now())
-            .then(|| self.run(op, demand, actual))?
+            .then(|| self.run(demand.charge.settlement(), demand, actual))?
     }
 
     /// The place and the refusal of a demand that the store admitted, not knowing all that is in use:

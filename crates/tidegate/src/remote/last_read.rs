@@ -2,7 +2,7 @@
 
 use tidegate_core::{Algorithm, Ask, LogSummary, Micros, Op, Quota, Reading, Record, Usage};
 
-use super::correction::SPEND;
+use crate::charge::SPEND;
 
 /// Times are on the limiter's clock, except those inside `reading`, which are on the store's.
 pub(super) struct LastRead {
