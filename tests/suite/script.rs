@@ -333,7 +333,8 @@ fn keys_that_share_a_run_are_written_as_if_each_were_alone() {
             let block_for = u64::from(rng.u8(..6) == 0) * SECOND;
             let ask = Ask { block_for, ..Ask::new(quota, rng.u32(..quota.max_cost() / 3) + 1) };
             let refund = Op::Settle { charged: quota.max_cost() / 2, stamp: now };
-            let op = [Op::Peek, refund].get(rng.usize(..16)).copied().unwrap_or(Op::Charge);
+            let op =
+                [Op::Peek, refund, Op::Reset].get(rng.usize(..16)).copied().unwrap_or(Op::Charge);
             // Some calls have further rules: a tight one, a shadow, and one that all clients share.
             let others = [
                 (

@@ -36,11 +36,24 @@ for position = position, #program, 7 do
   -- What is to be written, and the key's new life in milliseconds unless it keeps its expiry.
   local value, text, life, is_new, appends = values[key], nil, nil, nil, nil
 
+  -- A charge on most keys only moves one number, as it did on an earlier key of the same ask. The ask
+  -- keeps how that was written, for keys that one call alone uses.
+  --#if windows buckets
+  local is_alike = use == ONE_CALL and admitted and not met_foreign and value
+  --#end
+  --#if windows
+  -- Windows that end together differ in their counts. These leave room whatever the time.
+  if is_alike and ask.same_end then
+    local current, previous = match(value, ask.same_end)
+    current = current and current + ask.cost
+    if current and (previous == '0' and current or current + previous) <= ask.capacity then
+      text = format(ask.same_end_format, current) .. previous
+    end
+  end
+  --#end
   --#if buckets
   -- Buckets that differ only in their ends move alike, unless one is empty, full or due a new expiry.
-  -- For keys that one call alone uses, an ask keeps in `moves` what it wrote for the rest of a value.
-  local is_alike = use == ONE_CALL and admitted and not met_foreign
-  local move = is_alike and value and ask.moves and ask.moves[sub(value, TIME_DIGITS + 1)]
+  local move = is_alike and ask.moves and ask.moves[sub(value, TIME_DIGITS + 1)]
   local empty_at = move and tonumber(sub(value, 1, TIME_DIGITS))
   if empty_at then
     local span, by, to_expiry = empty_at - ask.now, move.by, move.grid - empty_at % move.grid
@@ -236,8 +249,16 @@ for position = position, #program, 7 do
           life, is_new = last_life_text, not expires_at
         end
 
+        --#if windows buckets
+        local is_example = is_alike and ok and op == CHARGE and #keys > ask_count
+        --#end
+        --#if windows
+        if is_example and step == window_step and not life and not ask.same_end then
+          ask.same_end, ask.same_end_format = format('^%d ([1-9][0-9]*) ([0-9]+)$', spent_at), format('%d %%d ', spent_at)
+        end
+        --#end
         --#if buckets
-        if moved_from and is_alike and ok and op == CHARGE and not move and #keys > ask_count then
+        if is_example and moved_from and not move then
           ask.moves = ask.moves or {}
           ask.moves[sub(value, TIME_DIGITS + 1)] =
             { by = spent_at - moved_from, grid = grid, format = '%d' .. match(text, ' .*') }
