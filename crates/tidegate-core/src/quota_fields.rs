@@ -98,6 +98,9 @@ impl QuotaFields {
         let missing = |field: &str, example: &str| {
             ConfigError::new(field, format!("is missing; write for example {field} = {example}"))
         };
+        let span = |field: &str, span: &Result<Duration, String>| {
+            span.as_ref().copied().map_err(|reason| ConfigError::new(field, reason))
+        };
         let limit = || self.limit.ok_or_else(|| missing("limit", "100"));
         let mut quota = if let Some(cap) = self.in_flight {
             self.refuse_beside("in_flight", &["limit", "window", "algorithm", "period"])?;
@@ -107,23 +110,32 @@ impl QuotaFields {
             Quota::calendar(limit()?, period)?
         } else {
             let limit = limit()?;
-            let window = self.window.clone().ok_or_else(|| missing("window", r#""1m""#))?;
-            let window = window.map_err(|reason| ConfigError::new("window", reason))?;
+            let window = self.window.as_ref().ok_or_else(|| missing("window", r#""1m""#))?;
+            let window = span("window", window)?;
             match self.algorithm {
                 Some(algorithm) => Quota::of(algorithm, limit, window)?,
                 None => Quota::new(limit, window)?,
             }
         };
-        quota = self.time_zone.as_ref().map_or(Ok(quota), |zone| quota.time_zone(zone))?;
-        quota = self.anchor.as_ref().map_or(Ok(quota), |anchor| quota.anchor(anchor))?;
-        if let Some(lease) = self.lease.clone() {
-            quota = quota.lease(lease.map_err(|reason| ConfigError::new("lease", reason))?)?;
+        if let Some(zone) = &self.time_zone {
+            quota = quota.time_zone(zone)?;
+        }
+        if let Some(anchor) = &self.anchor {
+            quota = quota.anchor(anchor)?;
+        }
+        if let Some(lease) = &self.lease {
+            quota = quota.lease(span("lease", lease)?)?;
         }
         if self.from_first_use == Some(true) {
             quota = quota.from_first_use()?;
         }
-        quota = self.capacity.map_or(Ok(quota), |capacity| quota.capacity(capacity))?;
-        self.burst.map_or(Ok(quota), |burst| quota.burst(burst))
+        if let Some(capacity) = self.capacity {
+            quota = quota.capacity(capacity)?;
+        }
+        if let Some(burst) = self.burst {
+            quota = quota.burst(burst)?;
+        }
+        Ok(quota)
     }
 
     /// Fails if one of `others` is set, since `field` takes their place.
