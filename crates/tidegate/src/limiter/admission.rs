@@ -3,7 +3,7 @@
 use std::{net::IpAddr, sync::Arc};
 
 use http::request::Parts;
-use tidegate_core::{BoxFuture, ConfigError, Op, ToKey};
+use tidegate_core::{BoxFuture, ConfigError, Op};
 
 use super::{
     decision::Decision,
@@ -17,7 +17,6 @@ use super::{
 use crate::{
     active_rule::run_in_memory,
     charge::{Charge, Demand, Demands, Failure, Source, by_rule},
-    rules::Claims,
     runtime,
     standing::Standing,
     telemetry::Verdict,
@@ -41,20 +40,6 @@ impl Admission {
     #[inline]
     pub(crate) fn new(snapshot: Arc<Snapshot>) -> Self {
         Self { snapshot, demands: Demands::new() }
-    }
-
-    /// Adds the demands of a direct call.
-    pub(super) fn add(
-        &mut self,
-        rule: &str,
-        key: impl ToKey,
-        cost: u32,
-        claims: &Claims<'_>,
-    ) -> Result<(), Error> {
-        let rule = &self.snapshot.rules[self.snapshot.find(rule)?];
-        key.append_to(rule.add_demand(cost, &mut self.demands));
-        rule.choose_quota(&mut self.demands, claims, &self.snapshot.backend.time);
-        Ok(())
     }
 
     #[inline]
@@ -136,10 +121,7 @@ impl Admission {
     }
 
     /// Decides, and gives the tightest decision. There must be a demand.
-    pub(crate) async fn check(mut self, op: Op) -> Result<Decision, Error> {
-        if op == Op::Charge {
-            self.refuse_permits()?;
-        }
+    pub(crate) async fn check(&mut self, op: Op) -> Result<Decision, Error> {
         let decided = self.decide(op).await;
         self.conclude(op, decided)
     }

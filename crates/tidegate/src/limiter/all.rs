@@ -39,7 +39,9 @@ impl All {
     ///
     /// Those of [`All`].
     pub async fn check(self) -> Result<Decision, Error> {
-        self.0?.check(Op::Charge).await
+        let mut admission = self.0?;
+        admission.refuse_permits()?;
+        admission.check(Op::Charge).await
     }
 
     /// Charges every cost, or none if one is refused.
@@ -86,13 +88,13 @@ fn gather<'a>(
     let invalid = |reason: &str| Err(ConfigError::new("all", reason).into());
     let mut admission = Admission::new(limiter.load());
     for (count, query) in queries.into_iter().enumerate() {
-        if !std::ptr::eq(query.limiter, limiter) {
+        if !std::ptr::eq(query.question.limiter, limiter) {
             return invalid("a query belongs to another limiter");
         } else if count == MOST_QUERIES {
             return invalid(&format!("it takes at most {MOST_QUERIES} queries"));
         }
         let earlier = admission.demands.len();
-        query.add_to(&mut admission)?;
+        query.question.add_to(&mut admission)?;
         let (earlier, new) = (&admission.demands[..earlier], &admission.demands[earlier]);
         if earlier.iter().any(|known| known.charge.rule == new.charge.rule && known.key == new.key)
         {

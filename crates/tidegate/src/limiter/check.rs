@@ -6,36 +6,74 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use tidegate_core::{BoxFuture, Op, ToKey};
+use tidegate_core::{BoxFuture, Op, Quota, ToKey};
 
 use super::{
-    admission::Admission, current::Current, decision::Decision, error::Error, snapshot::Snapshot,
+    admission::{Admission, Asker},
+    current::Current,
+    decision::Decision,
+    error::Error,
+    snapshot::Snapshot,
 };
-use crate::rules::Claims;
+use crate::{request::Plan, rules::Claims, standing::Standing};
 
-/// Unlike an `async` block this is inlined, so the caller pays only for the numbers that it reads.
-pub(super) struct Check<'a, 'r, K> {
+/// What a direct call asks. A [`Query`](super::Query) owns its rule's name and its key.
+pub(super) struct Question<'a, Name, K> {
     pub(super) limiter: &'a Current,
-    pub(super) rule: &'r str,
-    pub(super) key: K,
+    /// Looked up when the call runs, in the rules of that moment.
+    pub(super) rule: Name,
+    key: K,
     pub(super) cost: u32,
-    pub(super) pending: Option<BoxFuture<'static, Result<Decision, Error>>>,
+    pub(super) quota: Option<Quota>,
+    pub(super) plan: Option<Plan>,
 }
 
-impl<K> Unpin for Check<'_, '_, K> {}
+impl<'a, Name: AsRef<str>, K: ToKey> Question<'a, Name, K> {
+    #[inline]
+    pub(super) fn new(limiter: &'a Current, rule: Name, key: K, cost: u32) -> Self {
+        Self { limiter, rule, key, cost, quota: None, plan: None }
+    }
 
-impl<K: ToKey> Future for Check<'_, '_, K> {
+    pub(super) fn add_to(&self, admission: &mut Admission) -> Result<(), Error> {
+        let Admission { snapshot, demands } = admission;
+        let rule = &snapshot.rules[snapshot.find(self.rule.as_ref())?];
+        let claims = Claims { quota: self.quota, plan: self.plan.as_ref(), ..Claims::default() };
+        self.key.append_to(rule.add_demand(self.cost, demands));
+        rule.choose_quota(demands, &claims, &snapshot.backend.time);
+        Ok(())
+    }
+
+    /// Runs a charge or a peek.
+    #[inline]
+    pub(super) fn check(self, op: Op) -> Check<'a, Name, K> {
+        Check { question: self, op, pending: None }
+    }
+}
+
+/// Unlike an `async` block this is inlined, so the caller pays only for the numbers that it reads.
+pub(super) struct Check<'a, Name, K> {
+    question: Question<'a, Name, K>,
+    op: Op,
+    pending: Option<BoxFuture<'static, Result<Decision, Error>>>,
+}
+
+impl<Name, K> Unpin for Check<'_, Name, K> {}
+
+impl<Name: AsRef<str>, K: ToKey> Future for Check<'_, Name, K> {
     type Output = Result<Decision, Error>;
 
     #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Self::Output> {
-        let snapshot = self.limiter.load();
-        if let Some(rule) = snapshot
-            .set
-            .find(self.rule)
-            .filter(|_| snapshot.backend.remote.is_none() && !snapshot.is_observed)
+        let Question { limiter, rule, key, cost, quota, plan } = &self.question;
+        let snapshot = limiter.load();
+        if self.op == Op::Charge
+            && quota.is_none()
+            && plan.is_none()
+            && snapshot.backend.remote.is_none()
+            && !snapshot.is_observed
+            && let Some(rule) = snapshot.set.find(rule.as_ref())
             && let Some(standing) =
-                snapshot.rules[rule].try_admit(&self.key, self.cost, &snapshot.backend.time)
+                snapshot.rules[rule].try_admit(key, *cost, &snapshot.backend.time)
         {
             return Poll::Ready(Ok(Decision { snapshot, standing }));
         }
@@ -45,7 +83,7 @@ impl<K: ToKey> Future for Check<'_, '_, K> {
     }
 }
 
-impl<K: ToKey> Check<'_, '_, K> {
+impl<Name: AsRef<str>, K: ToKey> Check<'_, Name, K> {
     #[inline(never)]
     fn poll_admission(
         &mut self,
@@ -55,13 +93,18 @@ impl<K: ToKey> Check<'_, '_, K> {
         if let Some(pending) = &mut self.pending {
             return pending.as_mut().poll(task);
         }
-        let mut admission = Admission::new(snapshot);
-        admission.add(self.rule, &self.key, self.cost, &Claims::default())?;
-        admission.refuse_permits()?;
-        if !admission.is_local(Op::Charge) {
-            return self.pending.insert(Box::pin(admission.check(Op::Charge))).as_mut().poll(task);
+        let (mut admission, op) = (Admission::new(snapshot), self.op);
+        self.question.add_to(&mut admission)?;
+        if op == Op::Charge {
+            admission.refuse_permits()?;
         }
-        let decided = admission.decide_now(Op::Charge);
-        Poll::Ready(admission.conclude(Op::Charge, decided))
+        if !admission.is_local(op) {
+            let asking = async move { admission.check(op).await };
+            return self.pending.insert(Box::pin(asking)).as_mut().poll(task);
+        }
+        let decided = admission.decide_now(op);
+        admission.report(op, decided, Asker::default())?;
+        let standing = Standing::tightest(&admission.demands).0;
+        Poll::Ready(Ok(Decision { snapshot: admission.snapshot, standing }))
     }
 }

@@ -23,7 +23,7 @@ use std::{fmt, sync::Arc};
 pub(crate) use admission::{Admission, Asker};
 pub use all::All;
 pub use builder::LimiterBuilder;
-use check::Check;
+use check::Question;
 pub(crate) use decision::whole_seconds;
 pub use decision::{Admitted, Decision};
 pub(crate) use error::admitted;
@@ -35,7 +35,7 @@ pub use permit::Permit;
 pub use query::Query;
 pub use receipt::Receipt;
 pub(crate) use snapshot::Snapshot;
-use tidegate_core::{Quota, ToKey};
+use tidegate_core::{Op, Quota, ToKey};
 
 use crate::rules::Rules;
 
@@ -146,7 +146,7 @@ impl Limiter {
         key: impl ToKey,
         cost: u32,
     ) -> impl Future<Output = Result<Decision, Error>> {
-        Check { limiter: &self.0.current, rule, key, cost, pending: None }
+        Question::new(&self.0.current, rule, key, cost).check(Op::Charge)
     }
 
     /// Says whether 1 would pass. It charges and stores nothing.
@@ -154,8 +154,12 @@ impl Limiter {
     /// # Errors
     ///
     /// Those of a [`Query`], such as an unknown rule.
-    pub async fn peek(&self, rule: &str, key: impl ToKey) -> Result<Decision, Error> {
-        self.query(rule, key).peek().await
+    pub fn peek(
+        &self,
+        rule: &str,
+        key: impl ToKey,
+    ) -> impl Future<Output = Result<Decision, Error>> {
+        Question::new(&self.0.current, rule, key, 1).check(Op::Peek)
     }
 
     /// Charges 1. A refusal is the `Err`, so `?` in a handler gives the 429.

@@ -6,6 +6,7 @@ use tidegate_core::{Ask, ConfigError, Key, Op, Quota, ToKey};
 
 use super::{
     admission::{Admission, Asker},
+    check::Question,
     current::Current,
     decision::{Admitted, Decision},
     error::{Error, admitted},
@@ -14,7 +15,7 @@ use super::{
     receipt::Receipt,
     waiting,
 };
-use crate::{charge::Charge, request::Plan, rules::Claims};
+use crate::{charge::Charge, request::Plan};
 
 /// One call on a [`Limiter`](crate::Limiter), with its own cost, quota or longest wait.
 ///
@@ -38,37 +39,36 @@ use crate::{charge::Charge, request::Plan, rules::Claims};
 /// in flight, every way of charging but [`Query::hold`] fails, since it has no permit to return.
 #[must_use = "a query does nothing until it is run and awaited"]
 pub struct Query<'a> {
-    pub(super) limiter: &'a Current,
-    /// Looked up when the query runs, in the rules of that moment.
-    rule: Box<str>,
-    key: Key,
-    cost: u32,
-    quota: Option<Quota>,
-    plan: Option<Plan>,
+    pub(super) question: Question<'a, Box<str>, Key>,
     longest_wait: Option<Duration>,
 }
 
 impl<'a> Query<'a> {
+    #[inline]
     pub(super) fn new(limiter: &'a Current, rule: &str, key: impl ToKey) -> Self {
-        let (rule, key) = (rule.into(), Key::new(key));
-        Self { limiter, rule, key, cost: 1, quota: None, plan: None, longest_wait: None }
+        Self { question: Question::new(limiter, rule.into(), Key::new(key), 1), longest_wait: None }
     }
 
     /// The cost. The default is 1. A cost of 0 passes unless the key is in debt or under a penalty.
-    pub fn cost(self, cost: u32) -> Self {
-        Self { cost, ..self }
+    #[inline]
+    pub fn cost(mut self, cost: u32) -> Self {
+        self.question.cost = cost;
+        self
     }
 
     /// A quota in place of the rule's own. What the key has used carries over between quotas
     /// with the same algorithm and window.
-    pub fn quota(self, quota: Quota) -> Self {
-        Self { quota: Some(quota), ..self }
+    #[inline]
+    pub fn quota(mut self, quota: Quota) -> Self {
+        self.question.quota = Some(quota);
+        self
     }
 
     /// The customer's [`Plan`], or a plan's name. A name that the rule lacks is logged, and leaves
     /// the rule's own terms. [`Query::quota`] and an override go on top of it.
-    pub fn plan(self, plan: impl Into<Plan>) -> Self {
-        Self { plan: Some(plan.into()), ..self }
+    pub fn plan(mut self, plan: impl Into<Plan>) -> Self {
+        self.question.plan = Some(plan.into());
+        self
     }
 
     /// Makes [`Query::wait`] fail as soon as it is clear that it would take longer than this.
@@ -81,8 +81,9 @@ impl<'a> Query<'a> {
     /// # Errors
     ///
     /// Those of every [`Query`].
-    pub async fn check(self) -> Result<Decision, Error> {
-        self.run(Op::Charge).await
+    #[inline]
+    pub fn check(self) -> impl Future<Output = Result<Decision, Error>> + use<'a> {
+        self.question.check(Op::Charge)
     }
 
     /// Says whether the cost would pass. It charges and stores nothing.
@@ -90,8 +91,9 @@ impl<'a> Query<'a> {
     /// # Errors
     ///
     /// Those of every [`Query`].
-    pub async fn peek(self) -> Result<Decision, Error> {
-        self.run(Op::Peek).await
+    #[inline]
+    pub fn peek(self) -> impl Future<Output = Result<Decision, Error>> + use<'a> {
+        self.question.check(Op::Peek)
     }
 
     /// Charges the cost.
@@ -100,7 +102,7 @@ impl<'a> Query<'a> {
     ///
     /// A refusal, and those of every [`Query`].
     pub async fn limit(self) -> Result<Admitted, Error> {
-        admitted(self.run(Op::Charge).await?)
+        admitted(self.check().await?)
     }
 
     /// [`Query::limit`], for a charge that may be refunded or settled later.
@@ -205,29 +207,17 @@ impl<'a> Query<'a> {
         Ok(())
     }
 
-    async fn run(&self, op: Op) -> Result<Decision, Error> {
-        self.admission()?.check(op).await
-    }
-
-    fn claims(&self) -> Claims<'_> {
-        Claims { quota: self.quota, plan: self.plan.as_ref(), ..Claims::default() }
-    }
-
     fn admission(&self) -> Result<Admission, Error> {
-        let mut admission = Admission::new(self.limiter.load());
-        self.add_to(&mut admission).map(|()| admission)
-    }
-
-    pub(super) fn add_to(&self, admission: &mut Admission) -> Result<(), Error> {
-        admission.add(&self.rule, &self.key, self.cost, &self.claims())
+        let mut admission = Admission::new(self.question.limiter.load());
+        self.question.add_to(&mut admission).map(|()| admission)
     }
 }
 
 impl fmt::Debug for Query<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Query")
-            .field("rule", &self.rule)
-            .field("cost", &self.cost)
+            .field("rule", &self.question.rule)
+            .field("cost", &self.question.cost)
             .finish_non_exhaustive()
     }
 }
