@@ -1,6 +1,6 @@
 //! Header values with as few allocations as may be, since each costs as much as a check.
 
-use std::{collections::BTreeMap, sync::Mutex};
+use std::{cell::RefCell, collections::BTreeMap, sync::Mutex};
 
 use http::HeaderValue;
 use tidegate_memory::lock;
@@ -29,6 +29,20 @@ pub(crate) fn number(value: u64) -> HeaderValue {
     }
     let (end, length) = (4 * value as usize + 4, value.checked_ilog10().unwrap_or(0) as usize + 1);
     HeaderValue::from_static(&SMALL_NUMBERS[end - length..end])
+}
+
+/// [`number`], for one that requests in a row often share, such as the end of a window. Its text is
+/// kept from the second time, since sharing a value costs an allocation of its own.
+pub(crate) fn recurring_number(value: u64) -> HeaderValue {
+    thread_local!(static LAST: RefCell<(u64, Option<HeaderValue>)> = const { RefCell::new((0, None)) });
+    let recalled = LAST.try_with(|last| match &mut *last.borrow_mut() {
+        (known, text) if *known == value => Some(text.get_or_insert_with(|| number(value)).clone()),
+        last => {
+            *last = (value, None);
+            None
+        }
+    });
+    recalled.ok().flatten().unwrap_or_else(|| number(value))
 }
 
 /// The value of a rule's limit. Its text is kept for good, so that cloning it takes no atomic

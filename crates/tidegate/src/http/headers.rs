@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use tidegate_core::Micros;
 
 use crate::{
-    header_values::number,
+    header_values::{number, recurring_number},
     limiter::{Decision, Snapshot, whole_seconds},
     request::starts_with,
     rules::{HeaderStyle, Style},
@@ -184,7 +184,7 @@ fn insert_numbers(
     let [limit_name, remaining_name, reset_name] = names;
     insert(to, limit_name, limit);
     insert(to, remaining_name, number(remaining.into()));
-    insert(to, reset_name, number(reset));
+    insert(to, reset_name, recurring_number(reset));
 }
 
 /// Writes what every refusal has. `wait` is `None` if no wait would help.
