@@ -164,38 +164,38 @@ fn close(
 
 #[inline(always)]
 fn write_tightest(
-    entries: &[Entry],
+    entries: &mut [Entry],
     layer: usize,
     shown: Option<&Decision>,
     headers: &mut HeaderMap,
 ) {
-    let shown = shown.map(|decision| (&*decision.snapshot, decision.standing));
-    let mut best = shown;
     // A refusal or a status keeps its own numbers, even if another rule has less left.
-    if shown.is_none() || entries.iter().all(|entry| entry.kind != Kind::Answer) {
-        for (at, entry) in entries
-            .iter()
-            .enumerate()
-            .filter(|(_, it)| matches!(it.kind, Kind::Layer | Kind::Guard))
+    let is_answered = shown.is_some() && entries.iter().any(|entry| entry.kind == Kind::Answer);
+    for Entry { admission, standing, kind, .. } in &mut *entries {
+        if standing.is_none()
+            && matches!(kind, Kind::Layer | Kind::Guard)
+            && !admission.demands.is_empty()
         {
+            *standing = Some(Standing::tightest(&admission.demands).0);
+        }
+    }
+    let shown = shown.map(|decision| (&*decision.snapshot, &decision.standing));
+    let mut best = shown;
+    for (at, entry) in entries.iter().enumerate().filter(|_| !is_answered) {
+        if let Some(standing) = &entry.standing
+            && best.is_none_or(|(_, best)| standing.is_tighter_than(best))
             // An enclosing layer may yet refund its charges, and then writes them itself.
-            if at >= layer || !entry.has_refunds() {
-                for standing in entry.admission.charges().map(Standing::of) {
-                    if best.as_ref().is_none_or(|(_, best)| standing.is_tighter_than(best)) {
-                        best = Some((&entry.admission.snapshot, standing));
-                    }
-                }
-            }
+            && (at >= layer || !entry.has_refunds())
+        {
+            best = Some((&entry.admission.snapshot, standing));
         }
     }
     let (Some(best), style) = (best, &entries[layer].admission.snapshot.set.style) else { return };
-    write_numbers(best.0, &best.1, style, headers);
+    write_numbers(best.0, best.1, style, headers);
     if let Some(list) = style.list {
-        write_lists(
-            [best].into_iter().chain(listed(&entries[layer..])).chain(shown),
-            list,
-            headers,
-        );
+        let copied = |(snapshot, standing): (_, &Standing)| (snapshot, *standing);
+        let rules = [copied(best)].into_iter().chain(listed(&entries[layer..]));
+        write_lists(rules.chain(shown.map(copied)), list, headers);
     }
 }
 

@@ -10,6 +10,7 @@ use crate::{
     charge::{Demand, by_rule},
     limiter::{Admission, Limiter, Permit, Receipt, Snapshot},
     request::{Client, ClientIp, KeyFn, Trust},
+    standing::Standing,
 };
 
 /// What all clones of a layer share.
@@ -49,6 +50,10 @@ pub(super) struct Entry {
     pub(super) permit: Permit,
     /// Whether an inner layer of the same limiter refused the request, which undoes every charge.
     pub(super) is_undone: bool,
+    /// Under the tightest rule, once a layer has needed it for the headers.
+    pub(super) standing: Option<Standing>,
+    /// Whether a guard has added an entry right inside this one.
+    has_guards: bool,
     /// The rules whose receipts are gone.
     taken: Vec<usize>,
 }
@@ -100,6 +105,8 @@ impl Entry {
             parent: None,
             permit,
             is_undone: false,
+            standing: None,
+            has_guards: false,
             taken,
         }
     }
@@ -159,6 +166,7 @@ impl Entry {
             |it: &Demand| it.charge.rule == refunded[0].charge.rule && it.key == refunded[0].key;
         let own = self.admission.demands.iter_mut().filter(|it| is_same(it));
         own.zip(refunded).for_each(|(own, refunded)| own.charge = refunded.charge);
+        self.standing = None;
     }
 }
 
@@ -172,7 +180,8 @@ pub(super) fn own(entries: &[Entry], layer: usize) -> impl Iterator<Item = usize
     let is_guard = move |it: &Entry| {
         it.parent == Some(layer) && matches!(it.kind, Kind::Guard | Kind::OtherKey)
     };
-    (layer..entries.len()).filter(move |&at| at == layer || is_guard(&entries[at]))
+    let end = if entries[layer].has_guards { entries.len() } else { layer + 1 };
+    (layer..end).filter(move |&at| at == layer || is_guard(&entries[at]))
 }
 
 impl Ledger {
@@ -192,6 +201,7 @@ impl Ledger {
     /// Adds `entry` inside this layer, and gives the ledger as seen from there.
     pub(super) fn add(self, entry: Entry) -> Self {
         let mut entries = self.entries.lock();
+        entries[self.layer].has_guards |= entry.kind == Kind::Guard;
         entries.push(Entry { parent: Some(self.layer), ..entry });
         let layer = entries.len() - 1;
         drop(entries);
@@ -206,6 +216,7 @@ impl Ledger {
         const MOST_ENTRIES: usize = 1_024;
         let (entry, mut entries) =
             (Entry { parent: Some(self.layer), ..entry }, self.entries.lock());
+        entries[self.layer].has_guards = true;
         let is_full = entries.len() >= MOST_ENTRIES;
         let is_spent = |it: &Entry| !it.taken.is_empty() || (is_full && !it.has_refunds());
         match entries.iter_mut().find(|it| {
