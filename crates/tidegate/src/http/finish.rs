@@ -44,7 +44,7 @@ impl Visit {
             || (admission.snapshot.backend.remote.is_some()
                 && own(entries, layer).any(|at| entries[at].permit.is_leased()))
             || (admission.snapshot.set.has_refunds
-                && own(entries, layer).any(|at| entries[at].has_refunds()))
+                && own(entries, layer).any(|at| entries[at].may_refund(status)))
         {
             return None;
         }
@@ -105,10 +105,8 @@ fn earned_refunds(
     let (mut earned, mut later) = (Vec::new(), Vec::new());
     for at in Vec::from_iter(own(entries, layer)) {
         let (snapshot, is_undone) = (entries[at].admission.snapshot.clone(), entries[at].is_undone);
-        let has_status = |rule: usize| {
-            let mut statuses = snapshot.policy(rule).refund_statuses.iter();
-            !has_failed && statuses.any(|it| it.contains(&response.status.as_u16()))
-        };
+        let has_status =
+            |rule: usize| !has_failed && snapshot.policy(rule).refunds_status(response.status);
         let is_free = |rule: usize| {
             is_undone
                 || (ending.is_none() && has_status(rule))

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use http::{Method, request::Parts};
+use http::{Method, StatusCode, request::Parts};
 use smallvec::SmallVec;
 use tidegate_memory::Lock;
 
@@ -141,6 +141,13 @@ impl Entry {
         self.admission
             .charges()
             .any(|charge| self.admission.snapshot.policy(charge.rule).has_refunds())
+    }
+
+    /// Whether a response with `status` can earn a refund.
+    pub(super) fn may_refund(&self, status: StatusCode) -> bool {
+        let mut policies =
+            self.admission.charges().map(|it| self.admission.snapshot.policy(it.rule));
+        policies.any(|it| !it.refund_when.is_empty() || it.refunds_status(status))
     }
 
     /// The receipts of the rules that are `wanted`. Each can be taken once. Permits have none.

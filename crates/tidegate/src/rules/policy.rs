@@ -106,6 +106,10 @@ impl Policy {
         !self.refund_statuses.is_empty() || !self.refund_when.is_empty()
     }
 
+    pub(crate) fn refunds_status(&self, status: StatusCode) -> bool {
+        self.refund_statuses.iter().any(|range| range.contains(&status.as_u16()))
+    }
+
     /// Whether a closure or a key may look for the [`ClientIp`] extension.
     pub(crate) fn reads_client_ip(&self) -> bool {
         self.key.iter().flatten().any(KeyPart::reads_client_ip)
