@@ -174,6 +174,12 @@ impl StoreError {
         self.source.as_deref()?.downcast_ref()
     }
 
+    /// Whether the store is failing, and not only this one call.
+    #[doc(hidden)]
+    pub fn is_outage(&self) -> bool {
+        !matches!(self.kind, StoreErrorKind::Key | StoreErrorKind::Overloaded)
+    }
+
     /// What kind of failure this is.
     pub fn kind(&self) -> StoreErrorKind {
         self.kind

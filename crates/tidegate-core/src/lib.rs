@@ -30,7 +30,7 @@ pub use quota::Quota;
 pub use quota_fields::QuotaFields;
 pub use reading::{Reading, Readings, Usage};
 pub use record::Record;
-pub use time::{IntoDuration, MAX_TIME, Micros, micros, parse_window};
+pub use time::{IntoDuration, MAX_TIME, Micros, micros, parse_window, system_time};
 
 /// A future that a trait object can return.
 pub type BoxFuture<'a, T> = std::pin::Pin<Box<dyn Future<Output = T> + Send + 'a>>;

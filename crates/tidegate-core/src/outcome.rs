@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use crate::Micros;
+use crate::{Micros, system_time};
 
 /// Whether a request passed, and where its key now stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,7 +40,7 @@ impl Outcome {
     /// before the retry time, nor before one more request can pass.
     #[inline]
     pub fn reset(&self) -> SystemTime {
-        SystemTime::UNIX_EPOCH + Duration::from_micros(self.reset_at)
+        system_time(self.reset_at)
     }
 
     /// For a refusal, the least wait after which the same request passes.

@@ -1,6 +1,6 @@
 //! Instants and spans as whole microseconds, and spans as people type them.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use crate::ConfigError;
 
@@ -17,6 +17,12 @@ pub const MAX_TIME: Micros = 8_000_000_000_000_000;
 #[inline]
 pub fn micros(duration: Duration) -> Micros {
     duration.as_micros().min(MAX_TIME.into()) as Micros
+}
+
+/// The instant `time`, counted from the Unix epoch.
+#[inline]
+pub fn system_time(time: Micros) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_micros(time)
 }
 
 /// A span of time: a [`Duration`], or text such as `"90s"`, `"15 min"`, `"1h 30m"` or `"1 day"`.

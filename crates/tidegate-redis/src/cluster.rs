@@ -172,7 +172,7 @@ impl Cluster {
                     self.owner(slot, part.deadline).await?
                 }
                 Failure::Other(error) => {
-                    if !matches!(error.kind(), StoreErrorKind::Key | StoreErrorKind::Overloaded) {
+                    if error.is_outage() {
                         self.repair(part.deadline);
                     }
                     let is_down = member.link().fault().is_some();

@@ -8,7 +8,7 @@ use std::{
 };
 
 use serde::{Serialize, Serializer, ser::SerializeStruct};
-use tidegate_core::{Micros, Quota};
+use tidegate_core::{Micros, Quota, system_time};
 
 use super::snapshot::Snapshot;
 use crate::{
@@ -95,12 +95,12 @@ impl Decision {
     /// When the key's penalty ends, if it has one.
     pub fn blocked_until(&self) -> Option<SystemTime> {
         let until = self.standing.blocked_until;
-        (until > 0).then(|| SystemTime::UNIX_EPOCH + Duration::from_micros(until))
+        (until > 0).then(|| system_time(until))
     }
 
     /// See [`Outcome::reset`](crate::Outcome::reset).
     pub fn reset(&self) -> SystemTime {
-        SystemTime::UNIX_EPOCH + Duration::from_micros(self.standing.reset_at)
+        system_time(self.standing.reset_at)
     }
 
     /// For a refusal, the least wait after which the same request passes. Under a limit of 0 there

@@ -1,14 +1,9 @@
 //! The hook that sees each decision and correction.
 
-use std::{
-    fmt,
-    net::IpAddr,
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{fmt, net::IpAddr, sync::Arc, time::SystemTime};
 
 use http::request::Parts;
-use tidegate_core::Key;
+use tidegate_core::{Key, system_time};
 
 use super::{
     Limiter, admission::Asker, builder::LimiterBuilder, decision::Decision, snapshot::Snapshot,
@@ -99,7 +94,7 @@ impl<'a> Event<'a> {
             (EventKind::Allowed, Source::Memory) => self.demand.charge.reading.now,
             _ => self.snapshot.backend.time.now(),
         };
-        SystemTime::UNIX_EPOCH + Duration::from_micros(now)
+        system_time(now)
     }
 
     /// The request, if a layer or a guard decided it.

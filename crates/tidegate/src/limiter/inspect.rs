@@ -1,7 +1,8 @@
 //! What a tool can read of a limiter: its rules, its last reload and its store's health.
 
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
+use tidegate_core::system_time;
 use tidegate_memory::lock;
 
 use super::Limiter;
@@ -38,6 +39,6 @@ impl Limiter {
 
     /// The time on the limiter's clock.
     pub fn now(&self) -> SystemTime {
-        SystemTime::UNIX_EPOCH + Duration::from_micros(self.snapshot().backend.time.now())
+        system_time(self.snapshot().backend.time.now())
     }
 }

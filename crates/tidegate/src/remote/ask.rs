@@ -4,13 +4,13 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use smallvec::SmallVec;
-use tidegate_core::{Ask, Micros, Op, Reading, Readings};
+use tidegate_core::{Ask, Micros, Op, Reading, Readings, StoreError};
 use tidegate_store::no_answer;
 
 use super::{
     Part, Remote,
     backlog::{Done, Target, Work},
-    breaker::{Heard, Missed, is_outage},
+    breaker::{Heard, Missed},
     correction::Correction,
     fallback::Fallback,
     item,
@@ -147,7 +147,7 @@ impl Remote {
             |ends: Vec<Done>| runtime::within(deadline, join_all(ends.into_iter().map(Done::wait)));
         let failures = all(before).await.ok_or_else(|| no_answer(deadline).unsent())?;
         // A correction that the store will not take must not stop the counter's other calls.
-        if let Some(error) = failures.into_iter().flatten().find(is_outage) {
+        if let Some(error) = failures.into_iter().flatten().find(StoreError::is_outage) {
             return Err(error.unsent().into());
         }
         let readings = run(deadline.saturating_sub(started.elapsed())).await?;

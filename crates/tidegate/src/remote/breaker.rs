@@ -109,7 +109,7 @@ impl GuardedStore {
             Ok(_) => {}
             Err(Missed { error, .. }) => {
                 self.warn(error);
-                if is_outage(error) {
+                if error.is_outage() {
                     self.failed(error);
                 }
             }
@@ -285,11 +285,6 @@ impl GuardedStore {
             }
         }
     }
-}
-
-/// Whether `error` says that the store is failing, and not only this one call.
-pub(super) fn is_outage(error: &StoreError) -> bool {
-    !matches!(error.kind(), StoreErrorKind::Key | StoreErrorKind::Overloaded)
 }
 
 /// The error of each call that the breaker stops.
