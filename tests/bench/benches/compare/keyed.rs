@@ -273,6 +273,33 @@ fn heap_by_size(table: &Table<'_>, options: &Options) {
     }
 }
 
+/// The sizes that docs/stores.md gives.
+fn heap_of_rules_and_records(table: &Table<'_>, options: &Options) {
+    // A limiter of `rules` rules, in each of which `keys` keys have had `hits` hits.
+    let heap = |rule: &Rule, rules: u32, keys: u32, hits: u32| {
+        let names = Vec::from_iter((0..rules).map(|index| format!("r{index}")));
+        heap::of(|| {
+            let add = |rules: tidegate::RulesBuilder, name| rules.rule(name, rule.clone());
+            let limiter = Limiter::new(names.iter().fold(Rules::builder(), add).build().unwrap());
+            for name in &names {
+                (0..keys * hits).for_each(|hit| _ = at_once(limiter.check(name, hit % keys)));
+            }
+            limiter
+        })
+    };
+    let keys = options.large / 10;
+    for (name, rule, [rules, keys, hits]) in [
+        ("a rule with no key", Rule::new(100, "30d"), [1_000, 0, 0]),
+        ("a rule with one key", Rule::new(100, "30d"), [1_000, 1, 1]),
+        ("a full log of 20", Rule::new(20, "30d"), [1, keys, 20]),
+        ("a full log of 20 with a penalty", Rule::new(20, "30d").block_for("1h"), [1, keys, 21]),
+    ] {
+        table.rows(&format!("heap for {name}"), |row| {
+            row.alone(&figure(heap(&rule, rules, keys, hits) / f64::from(rules.max(keys)), "B"));
+        });
+    }
+}
+
 fn heap_per_key<K: Hash + Eq + Clone>(
     row: &Row<'_>,
     quota: Quota,
