@@ -150,6 +150,19 @@ async fn a_rule_on_requests_in_flight_is_an_error_at_once() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_reload_cannot_make_the_rule_one_on_requests_in_flight() {
+    let clock = PausedClock::start();
+    let (limiter, (server, _)) = (limiter(clock, Rule::gcra(1, "1s")), scripted(clock, vec![]));
+    let _inbound = limiter.layer("api").unwrap();
+    let client = PacingLayer::new().clock(clock).rule(&limiter, "api").unwrap().layer(server);
+    let cap = || limiter.reload(api(Rule::in_flight(2)).build().unwrap());
+    assert!(cap().unwrap_err().to_string().contains("pacing needs a rate"));
+    assert_eq!(all_at_once(&client, [get("/")]).await, [Some(200)]);
+    drop(client);
+    assert_eq!(cap().unwrap().changed, ["api"]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_limit_of_0_is_not_tried_again_until_later() {
     for headers in [
         "x-ratelimit-limit: 0\n x-ratelimit-remaining: 0\n x-ratelimit-reset: 1800000000",

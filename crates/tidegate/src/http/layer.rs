@@ -12,7 +12,7 @@ use tower_layer::Layer;
 use tower_service::Service;
 
 use super::{body::ResponseBody, future::ResponseFuture, ledger::LayerConfig};
-use crate::limiter::{Error, Limiter};
+use crate::limiter::{Error, Limiter, Need};
 use crate::request::{Owned, key_fn};
 
 /// Applies every rule whose routes match, and answers 429 in place of the inner service.
@@ -95,7 +95,7 @@ impl Limiter {
     /// No rule has this name.
     pub fn layer(&self, rule: &str) -> Result<RateLimitLayer, Error> {
         let mut layer = RateLimitLayer::new(self.clone());
-        Arc::make_mut(&mut layer.0).only = Some(self.require_rule(rule)?);
+        Arc::make_mut(&mut layer.0).only = Some(self.require_rule(rule, Need::AnyRule)?);
         Ok(layer)
     }
 }

@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     charge::{Charge, Demand},
-    limiter::{Decision, Error, Limiter, Snapshot},
+    limiter::{Decision, Error, Limiter, Need, Snapshot},
     request::KeyPart,
     rules::Cost,
 };
@@ -65,7 +65,7 @@ impl RateLimitLayer {
 }
 
 fn listable(limiter: &Limiter, name: &str) -> Result<Arc<str>, Error> {
-    let (held, snapshot) = (limiter.require_rule(name)?, limiter.snapshot());
+    let (held, snapshot) = (limiter.require_rule(name, Need::AnyRule)?, limiter.snapshot());
     match snapshot.set.find(name).and_then(|rule| why_unlisted(&snapshot, rule)) {
         Some(reason) => Err(ConfigError::new("status_route", reason).in_rule(name).into()),
         None => Ok(held),

@@ -10,6 +10,7 @@ use tidegate_store::lock;
 
 use super::{
     current::Current,
+    error::Error,
     hook::Hook,
     inspect::Reload,
     snapshot::{Backend, Snapshot},
@@ -29,12 +30,44 @@ pub(super) struct LiveRules {
     pub(super) last_reload: Mutex<Option<Reload>>,
 }
 
+/// What the holder of a rule's name needs that rule to be.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Need {
+    AnyRule,
+    /// A permit must last until the response's body ends, and the pacing layer leaves bodies alone.
+    Rate,
+}
+
+impl Need {
+    fn check(self, set: &RuleSet, name: &str) -> Result<(), ConfigError> {
+        let error = match set.find(name).map(|rule| set.policies[rule].limits.own) {
+            None => ConfigError::new(
+                "rules",
+                "a layer or a status route names this rule, so it must stay; \
+                `enabled = false` turns it off",
+            ),
+            Some(quota) if self == Self::Rate && quota.is_in_flight() => ConfigError::new(
+                "in_flight",
+                "pacing needs a rate; to cap calls in flight, use `Query::hold` around each",
+            ),
+            Some(_) => return Ok(()),
+        };
+        Err(error.in_rule(name))
+    }
+}
+
 #[derive(Default)]
 struct State {
     /// The names that layers and status routes hold.
-    required: Vec<Weak<str>>,
+    required: Vec<(Weak<str>, Need)>,
     /// Oldest first, each with the time at which its counters are spent.
     removed: VecDeque<(Micros, Arc<ActiveRule>)>,
+}
+
+impl State {
+    fn required(&self) -> impl Iterator<Item = (Arc<str>, Need)> {
+        self.required.iter().filter_map(|(name, need)| Some((name.upgrade()?, *need)))
+    }
 }
 
 impl LiveRules {
@@ -56,28 +89,24 @@ impl LiveRules {
         }
     }
 
-    /// The name of `rule`, if there is one. No swap can drop the rule while the name is held.
-    pub(super) fn require(&self, rule: &str) -> Option<Arc<str>> {
-        let mut state = self.state();
-        self.current.load().set.find(rule)?;
-        let mut held = state.required.iter().filter_map(Weak::upgrade);
-        held.find(|name| **name == *rule).or_else(|| {
+    /// The name of `rule`. While it is held, no swap can leave `need` unmet.
+    pub(super) fn require(&self, rule: &str, need: Need) -> Result<Arc<str>, Error> {
+        let (mut state, snapshot) = (self.state(), self.current.load());
+        snapshot.find(rule)?;
+        need.check(&snapshot.set, rule)?;
+        let held = state.required().find(|(name, its)| **name == *rule && *its == need);
+        Ok(held.map(|(name, _)| name).unwrap_or_else(|| {
             let name = Arc::from(rule);
-            state.required.retain(|name| name.strong_count() > 0);
-            state.required.push(Arc::downgrade(&name));
-            Some(name)
-        })
+            state.required.retain(|(name, _)| name.strong_count() > 0);
+            state.required.push((Arc::downgrade(&name), need));
+            name
+        }))
     }
 
     /// Puts `set` in force, and returns the one that it replaces.
     pub(super) fn swap(&self, set: Arc<RuleSet>) -> Result<Arc<RuleSet>, ConfigError> {
         let mut state = self.state();
-        let mut required = state.required.iter().filter_map(Weak::upgrade);
-        if let Some(name) = required.find(|name| set.find(name).is_none()) {
-            let reason = "a layer or a status route names this rule, so it must stay; \
-                `enabled = false` turns it off";
-            return Err(ConfigError::new("rules", reason).in_rule(&name));
-        }
+        state.required().try_for_each(|(name, need)| need.check(&set, &name))?;
 
         let old = self.current.load();
         let (Backend { memory, time, .. }, removed) = (&*old.backend, &mut state.removed);

@@ -31,6 +31,7 @@ pub use error::{Error, ErrorKind};
 pub use hook::{Event, EventKind, Refusal};
 pub use inspect::Reload;
 use live::LiveRules;
+pub(crate) use live::Need;
 pub use permit::Permit;
 pub use query::Query;
 pub use receipt::Receipt;
@@ -80,9 +81,9 @@ impl Limiter {
         self.0.current.load()
     }
 
-    /// The name of `rule`. While it is held, a reload that drops the rule is refused.
-    pub(crate) fn require_rule(&self, rule: &str) -> Result<Arc<str>, Error> {
-        self.0.require(rule).ok_or_else(|| Error::unknown_rule(rule))
+    /// The name of `rule`. While it is held, a reload that leaves `need` unmet is refused.
+    pub(crate) fn require_rule(&self, rule: &str, need: Need) -> Result<Arc<str>, Error> {
+        self.0.require(rule, need)
     }
 
     /// A rule's own quota in the rules in force, or `None` if its limit is 0.

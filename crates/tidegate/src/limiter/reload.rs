@@ -37,7 +37,8 @@ impl Limiter {
     ///
     /// # Errors
     ///
-    /// `rules` lacks one that a layer or a status route names. Nothing changes then.
+    /// `rules` lacks one that a layer or a status route names, or makes a pacing layer's rule a
+    /// cap on requests in flight. Nothing changes then.
     pub fn reload(&self, rules: Rules) -> Result<Changes, ConfigError> {
         self.apply(rules).inspect_err(|error| self.reload_failed(error.to_string(), false))
     }

@@ -34,11 +34,11 @@ use http::{Request, Response, header::HOST, request::Parts};
 use lane::InFlight;
 use lanes::{Lanes, Target};
 pub use replay::{CloneBody, Replay};
-use tidegate_core::{BoxFuture, ConfigError, Key, Micros, ToKey, micros};
+use tidegate_core::{BoxFuture, Key, Micros, ToKey, micros};
 use tidegate_memory::{Clock, TimeSource};
 use tower::{Layer, Service, ServiceExt};
 
-use crate::limiter::{Error, Limiter};
+use crate::limiter::{Error, Limiter, Need};
 
 const SECOND: Micros = 1_000_000;
 
@@ -100,13 +100,7 @@ impl<R> PacingLayer<R> {
     /// [`ErrorKind::UnknownRule`](crate::ErrorKind::UnknownRule) if `limiter` has no such rule, and
     /// [`ErrorKind::Config`](crate::ErrorKind::Config) if the rule limits requests in flight.
     pub fn rule(mut self, limiter: &Limiter, rule: &str) -> Result<Self, Error> {
-        // A permit must last until the response's body ends, and this layer leaves bodies alone.
-        if limiter.quota(rule)?.is_some_and(|quota| quota.is_in_flight()) {
-            let reason =
-                "pacing needs a rate; to cap calls in flight, use `Query::hold` around each";
-            return Err(ConfigError::new("in_flight", reason).in_rule(rule).into());
-        }
-        self.settings.rule = Some((limiter.clone(), limiter.require_rule(rule)?));
+        self.settings.rule = Some((limiter.clone(), limiter.require_rule(rule, Need::Rate)?));
         Ok(self)
     }
 
