@@ -133,6 +133,7 @@ pub(crate) fn run(options: &Options) {
     }
     short_logs(&table, options);
     heap_by_size(&Table::start(options, "Heap for each key"), options);
+    heap_of_rules_and_records(&Table::start(options, "Heap of rules and records"), options);
     untuned(&Table::start(options, "In memory, other inputs"), options);
 }
 
