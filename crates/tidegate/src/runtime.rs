@@ -1,5 +1,10 @@
 //! Real time and background work: Tokio's, or JavaScript's where there is no Tokio.
 
+use std::{
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
 #[cfg(all(target_arch = "wasm32", target_os = "unknown"))]
 pub(crate) use javascript::*;
 #[cfg(not(all(target_arch = "wasm32", target_os = "unknown")))]
@@ -8,27 +13,31 @@ use tidegate_core::BoxFuture;
 
 /// Awaits `work`. If the caller leaves first, the work ends in the background, and what it gained
 /// goes to `undo`.
-pub(crate) async fn or_if_abandoned<T: Send + 'static>(
-    work: BoxFuture<'static, T>,
+pub(crate) fn or_if_abandoned<T: Send>(work: BoxFuture<'static, T>, undo: fn(T)) -> Undoable<T> {
+    Undoable { work: Some(work), undo }
+}
+
+pub(crate) struct Undoable<T: Send + 'static> {
+    work: Option<BoxFuture<'static, T>>,
     undo: fn(T),
-) -> T {
-    let mut unfinished = Unfinished {
-        work: None,
-        finish: |work: BoxFuture<'static, T>| spawn_for_request(async move { undo(work.await) }),
-    };
-    let ended = unfinished.work.insert(work).await;
-    unfinished.work = None;
-    ended
 }
 
-struct Unfinished<Work, Finish: FnMut(Work)> {
-    work: Option<Work>,
-    finish: Finish,
+impl<T: Send> Future for Undoable<T> {
+    type Output = T;
+
+    fn poll(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<T> {
+        let work = self.work.as_mut().expect("a future is not polled after it has ended");
+        let ended = ready!(work.as_mut().poll(task));
+        self.work = None;
+        Poll::Ready(ended)
+    }
 }
 
-impl<Work, Finish: FnMut(Work)> Drop for Unfinished<Work, Finish> {
+impl<T: Send> Drop for Undoable<T> {
     fn drop(&mut self) {
-        self.work.take().map(&mut self.finish);
+        if let (Some(work), undo) = (self.work.take(), self.undo) {
+            spawn_for_request(async move { undo(work.await) });
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{net::IpAddr, sync::Arc};
 
 use http::request::Parts;
-use tidegate_core::{BoxFuture, ConfigError, Op};
+use tidegate_core::{ConfigError, Op};
 
 use super::{
     decision::Decision,
@@ -28,6 +28,9 @@ pub(crate) struct Asker<'a> {
     pub(crate) request: Option<&'a Parts>,
     pub(crate) client: Option<&'a IpAddr>,
 }
+
+/// An admission that is on its way to the store and back.
+pub(super) type Asking = runtime::Undoable<(Admission, Result<(), Failure>)>;
 
 /// The demands of one request, which pass or fail together, and the snapshot that they belong to.
 #[derive(Clone)]
@@ -91,39 +94,37 @@ impl Admission {
         run_in_memory(&op, rules, &mut self.demands, &backend.time)
     }
 
-    /// Runs `op` on the counters, wherever they are. If the caller leaves while the store is
-    /// answering, the charge is given back.
-    pub(crate) async fn decide(&mut self, op: Op) -> Result<(), Failure> {
-        let Some(op) = self.screen(op).filter(|_| !self.is_local(op)) else {
-            return self.decide_now(op);
-        };
-        let undo = if op == Op::Charge { Self::give_back } else { drop };
-        self.demands = runtime::or_if_abandoned(self.clone().ask_store(op), undo).await?.demands;
-        Ok(())
+    /// What the store must run for `op`, unless there is no need to ask it.
+    #[inline]
+    pub(super) fn for_store(&self, op: Op) -> Option<Op> {
+        if self.is_local(op) { None } else { self.screen(op) }
     }
 
-    /// Boxed, so that the futures of calls in memory stay small.
-    fn ask_store(mut self, op: Op) -> BoxFuture<'static, Result<Self, Failure>> {
-        Box::pin(async move {
+    /// Runs `op` on the counters, wherever they are.
+    pub(crate) async fn decide(&mut self, op: Op) -> Result<(), Failure> {
+        let Some(op) = self.for_store(op) else { return self.decide_now(op) };
+        let (answered, decided) = self.clone().ask_store(op).await;
+        decided.map(|()| self.demands = answered.demands)
+    }
+
+    /// If the caller leaves while the store is answering, a charge is given back. The work is boxed,
+    /// so that the futures of calls in memory stay small.
+    pub(super) fn ask_store(mut self, op: Op) -> Asking {
+        let asking = Box::pin(async move {
             let Snapshot { rules, backend, .. } = &*self.snapshot;
             let remote = backend.remote.as_ref().expect("the counters are not local");
-            remote.run(op, rules, &mut self.demands).await?;
-            Ok(self)
-        })
+            let decided = remote.run(op, rules, &mut self.demands).await;
+            (self, decided)
+        });
+        runtime::or_if_abandoned(asking, if op == Op::Charge { Self::give_back } else { drop })
     }
 
     /// Undoes the charge of a request whose caller has left.
-    fn give_back(decided: Result<Self, Failure>) {
-        if let Some(own) = decided.ok().filter(Self::admits) {
+    fn give_back((own, decided): (Self, Result<(), Failure>)) {
+        if decided.is_ok() && own.admits() {
             drop(Permit::granted(&own.snapshot, &own.demands));
             own.receipts().for_each(|mut receipt| receipt.settle_on_drop(0));
         }
-    }
-
-    /// Decides, and gives the tightest decision. There must be a demand.
-    pub(crate) async fn check(&mut self, op: Op) -> Result<Decision, Error> {
-        let decided = self.decide(op).await;
-        self.conclude(op, decided)
     }
 
     /// Reports what was decided for a direct call, and gives the tightest decision.

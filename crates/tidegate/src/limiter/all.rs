@@ -41,7 +41,8 @@ impl All {
     pub async fn check(self) -> Result<Decision, Error> {
         let mut admission = self.0?;
         admission.refuse_permits()?;
-        admission.check(Op::Charge).await
+        let decided = admission.decide(Op::Charge).await;
+        admission.conclude(Op::Charge, decided)
     }
 
     /// Charges every cost, or none if one is refused.

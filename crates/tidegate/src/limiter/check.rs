@@ -6,10 +6,10 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use tidegate_core::{BoxFuture, Op, Quota, ToKey};
+use tidegate_core::{Op, Quota, ToKey};
 
 use super::{
-    admission::{Admission, Asker},
+    admission::{Admission, Asker, Asking},
     current::Current,
     decision::Decision,
     error::Error,
@@ -54,7 +54,7 @@ impl<'a, Name: AsRef<str>, K: ToKey> Question<'a, Name, K> {
 pub(super) struct Check<'a, Name, K> {
     question: Question<'a, Name, K>,
     op: Op,
-    pending: Option<BoxFuture<'static, Result<Decision, Error>>>,
+    pending: Option<Asking>,
 }
 
 impl<Name, K> Unpin for Check<'_, Name, K> {}
@@ -91,20 +91,27 @@ impl<Name: AsRef<str>, K: ToKey> Check<'_, Name, K> {
         task: &mut Context<'_>,
     ) -> Poll<Result<Decision, Error>> {
         if let Some(pending) = &mut self.pending {
-            return pending.as_mut().poll(task);
+            return poll_store(pending, self.op, task);
         }
         let (mut admission, op) = (Admission::new(snapshot), self.op);
         self.question.add_to(&mut admission)?;
         if op == Op::Charge {
             admission.refuse_permits()?;
         }
-        if !admission.is_local(op) {
-            let asking = async move { admission.check(op).await };
-            return self.pending.insert(Box::pin(asking)).as_mut().poll(task);
+        if let Some(sent) = admission.for_store(op) {
+            return poll_store(self.pending.insert(admission.ask_store(sent)), op, task);
         }
         let decided = admission.decide_now(op);
         admission.report(op, decided, Asker::default())?;
         let standing = Standing::tightest(&admission.demands).0;
         Poll::Ready(Ok(Decision { snapshot: admission.snapshot, standing }))
     }
+}
+
+fn poll_store(
+    asking: &mut Asking,
+    op: Op,
+    task: &mut Context<'_>,
+) -> Poll<Result<Decision, Error>> {
+    Pin::new(asking).poll(task).map(|(admission, decided)| admission.conclude(op, decided))
 }
