@@ -267,3 +267,16 @@ fn a_mistake_gives_the_line_to_write() {
     assert_eq!(Plan::new("pro").anchor("2026-02-30").unwrap_err().field(), "anchor");
     assert_eq!(Plan::new("pro").time_zone("Asia/Tokio").unwrap_err().field(), "time_zone");
 }
+
+#[tokio::test]
+async fn each_of_many_overrides_keeps_the_window_of_each_of_many_plans() {
+    let window = |plan: u32| Duration::from_secs(u64::from(1 + plan));
+    let rule = (0..300).fold(Rule::fixed_window(100, "1h"), |rule, n| {
+        rule.named_plan(n.to_string(), Terms::new().window(window(n))).override_key(n, limit(1 + n))
+    });
+    let limiter = tidegate::Limiter::new(api(rule).build().unwrap());
+    for (key, plan) in (0..300).flat_map(|key| (0..300).step_by(23).map(move |plan| (key, plan))) {
+        let seen = limiter.query("api", key).plan(plan.to_string()).peek().await.unwrap();
+        assert_eq!(seen.quota(), Quota::fixed_window(1 + key, window(plan)).ok());
+    }
+}

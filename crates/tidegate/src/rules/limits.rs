@@ -69,10 +69,15 @@ struct Overrides {
     tiers: HashMap<u64, u32>,
     /// For each tier, what an override there names, or else the whole terms for one to stack on.
     fields: Vec<QuotaFields>,
+    /// Each override's tier over the rule and each plan in turn, as far as [`MOST_STACKED`] goes.
+    stacked: Box<[Quota]>,
     has_keys: bool,
     /// The prefix lengths of the ranges of IPv4 and of IPv6, longest first.
     prefix_lengths: [Vec<u8>; 2],
 }
+
+/// Overrides times plans has no useful bound, so beyond 2 MB of quotas a request works out its own.
+const MOST_STACKED: usize = 1 << 16;
 
 static SEED: LazyLock<RandomState> = LazyLock::new(RandomState::default);
 
@@ -150,6 +155,11 @@ impl Limits {
                 return Err(ConfigError::new("overrides", reason));
             }
         }
+        let (below, named) = found.fields.split_at(bases);
+        let over_each =
+            |(tier, named)| below.iter().map(move |below| Tier::over(tier, named, below));
+        let most = if plans.is_empty() { 0 } else { MOST_STACKED };
+        found.stacked = tiers[bases..].iter().zip(named).flat_map(over_each).take(most).collect();
         Ok(Self {
             own: tiers[0].quota,
             is_closed: tiers[0].access == Some(Access::Closed),
@@ -249,12 +259,16 @@ impl Limits {
             // The rule's own limit of 0 closes it for plans and code too, and no upgrade would help.
             (access, origin, speaker) = (Access::Closed, Origin::Rule, 0);
         }
-        if let Some((top, Overrides { fields, .. })) = top.zip(self.overrides.as_deref()) {
+        if let Some((top, Overrides { fields, stacked, .. })) = top.zip(self.overrides.as_deref()) {
             let (tier, named) = (&self.tiers[top as usize], &fields[top as usize]);
             quota = match &claims.quota {
                 Some(from_code) => tier.over(named, &QuotaFields::of(from_code)),
                 None if self.plans.is_empty() => tier.quota,
-                None => tier.over(named, &fields[base as usize]),
+                None => {
+                    let (bases, base) = (1 + self.plans.len(), base as usize);
+                    let known = stacked.get((top as usize - bases) * bases + base).copied();
+                    known.unwrap_or_else(|| tier.over(named, &fields[base]))
+                }
             };
             (access, origin, until) = (tier.access.unwrap_or(access), Origin::Override, tier.until);
             (day, speaker) = (tier.day.or(day), if tier.message.is_some() { top } else { speaker });
