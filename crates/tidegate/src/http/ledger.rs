@@ -59,7 +59,6 @@ pub(super) struct Entry {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-#[cfg_attr(not(feature = "axum"), expect(dead_code))]
 pub(super) enum Kind {
     Layer,
     Guard,
