@@ -9,13 +9,13 @@ use std::{
 use tidegate_core::{Op, Quota, ToKey};
 
 use super::{
-    admission::{Admission, Asker, Asking},
+    admission::{Admission, Asking},
     current::Current,
     decision::Decision,
     error::Error,
     snapshot::Snapshot,
 };
-use crate::{request::Plan, rules::Claims, standing::Standing};
+use crate::{request::Plan, rules::Claims};
 
 /// What a direct call asks. A [`Query`](super::Query) owns its rule's name and its key.
 pub(super) struct Question<'a, Name, K> {
@@ -102,9 +102,7 @@ impl<Name: AsRef<str>, K: ToKey> Check<'_, Name, K> {
             return poll_store(self.pending.insert(admission.ask_store(sent)), op, task);
         }
         let decided = admission.decide_now(op);
-        admission.report(op, decided, Asker::default())?;
-        let standing = Standing::tightest(&admission.demands).0;
-        Poll::Ready(Ok(Decision { snapshot: admission.snapshot, standing }))
+        Poll::Ready(admission.conclude(op, decided))
     }
 }
 
